@@ -1,0 +1,65 @@
+"""Times allclose on arrays that are equal, or that differ.
+
+python -m benchmarks.allclose --shapes=100x100,300000000 --mismatch=none,everywhere
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from absl import flags
+
+import jaxops
+from benchmarks import runner
+from benchmarks.cases import SHAPES, Case, Contender, parse_shape, with_jax, with_torch
+
+_SHAPES = flags.DEFINE_list(
+    "shapes",
+    ["x".join(map(str, shape)) for shape in SHAPES["allclose"]["shapes"]],
+    "Shapes, such as 100x100.",
+)
+_PLACES = {"start": 0.0, "middle": 0.5, "end": 1.0}
+_CHOICES = ["none", *_PLACES, "everywhere"]
+_MISMATCH = flags.DEFINE_list("mismatch", ["none"], f"Where the arrays differ: any of {_CHOICES}.")
+flags.register_validator(_MISMATCH, lambda given: set(given) <= set(_CHOICES), f"use {_CHOICES}")
+
+
+def _arguments(
+    shape: tuple[int, ...], dtype: str, mismatch: str, key: jax.Array
+) -> list[jax.Array]:
+    a = jax.random.normal(key, shape, dtype)
+    if mismatch in _PLACES:
+        return [a, a.ravel().at[round(_PLACES[mismatch] * (a.size - 1))].add(1).reshape(shape)]
+    # The barrier gives the equal array a buffer of its own.
+    return [a, a + 1 if mismatch == "everywhere" else -jax.lax.optimization_barrier(-a)]
+
+
+def _contenders() -> Iterator[Contender]:
+    yield with_jax("jaxops", jaxops.allclose, implementation=runner.IMPLEMENTATION.value)
+    yield with_jax("xla", jnp.allclose)
+    yield with_jax("xla", lambda a, b: jnp.allclose(a.astype(jnp.float32), b.astype(jnp.float32)))
+    if runner.wants_peer("torch"):
+        import torch
+
+        yield with_torch("torch", torch.allclose)
+
+
+def cases() -> Iterator[Case]:
+    for mismatch, dtype, text in itertools.product(
+        _MISMATCH.value, runner.DTYPES.value, _SHAPES.value
+    ):
+        shape = parse_shape(text)
+        yield Case(
+            {"shape": text, "mismatch": mismatch, "dtype": dtype},
+            functools.partial(_arguments, shape, dtype, mismatch),
+            2 * math.prod(shape) * jnp.dtype(dtype).itemsize,
+            0,
+            list(_contenders()),
+        )
+
+
+if __name__ == "__main__":
+    runner.main(cases)

@@ -1,0 +1,79 @@
+"""What a benchmark script describes: cases, and the contenders that compute them."""
+
+import dataclasses
+import functools
+import importlib.resources
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+SHAPES = json.loads(importlib.resources.files("benchmarks").joinpath("shapes.json").read_text())
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """One spelling of a case. Where several share a name, the fastest counts."""
+
+    name: str
+    fn: Callable[..., Any]
+    prepare: Callable[..., Sequence[Any]] = lambda *arguments: arguments
+    """Turns the case's JAX arrays into the arguments of `fn`, outside the timing."""
+    wait: Callable[[Any], Any] = jax.block_until_ready
+    to_jax: Callable[[Any], Any] = lambda result: result
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    label: dict[str, Any]
+    make_arguments: Callable[[jax.Array], Sequence[Any]]
+    """Takes a random key."""
+    bytes_read: int
+    bytes_written: int
+    contenders: Sequence[Contender]
+    """jaxops first, and then plain JAX, against which all results are checked."""
+    steps: int = 1
+    """Above 1, the case is a whole program, and its wall time is reported for one step."""
+
+
+def with_jax(name: str, fn: Callable[..., Any], **options: Any) -> Contender:
+    return Contender(name, jax.jit(functools.partial(fn, **options)))
+
+
+def with_torch(
+    name: str, fn: Callable[..., Any], prepare: Callable[..., Sequence[Any]] = lambda *a: a
+) -> Contender:
+    import torch
+
+    def to_jax(result: Any) -> Any:
+        if isinstance(result, tuple):
+            return [to_jax(each) for each in result]
+        return result if isinstance(result, bool) else jnp.from_dlpack(result.detach().contiguous())
+
+    def wait(_: Any) -> None:
+        if jax.default_backend() == "gpu":
+            torch.cuda.synchronize()
+
+    return Contender(
+        name, fn, lambda *arrays: prepare(*map(torch.from_dlpack, arrays)), wait, to_jax
+    )
+
+
+def random_arrays(
+    dtype: DTypeLike, *shapes: Sequence[int]
+) -> Callable[[jax.Array], list[jax.Array]]:
+    def make(key: jax.Array) -> list[jax.Array]:
+        keys = jax.random.split(key, len(shapes))
+        return [jax.random.normal(k, s, dtype) for k, s in zip(keys, shapes, strict=True)]
+
+    return make
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(size) for size in text.split("x"))
+    except ValueError:
+        raise ValueError(f"{text!r} is no shape; write sizes joined by x, as in 8x4096.") from None

@@ -1,0 +1,115 @@
+"""The flags that the scripts share, and the loop that checks and times their cases."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import tqdm
+from absl import app, flags, logging
+
+import jaxops
+from benchmarks import report, timer
+from benchmarks.cases import Case, Contender
+
+DTYPES = flags.DEFINE_list("dtypes", ["bfloat16"], "The dtypes to time.")
+IMPLEMENTATION: Any = flags.DEFINE_string("implementation", None, "Forces one of jaxops's.")
+_PEERS = flags.DEFINE_list(
+    "peers", None, "Besides xla, any of torch, cublas and liger. The default is all installed."
+)
+_REPEATS = flags.DEFINE_integer("repeats", 25, "Timed calls for each median.", lower_bound=2)
+_CACHE = flags.DEFINE_enum("cache", "cold", ["cold", "warm"], "Whether inputs are rotated.")
+_JSON = flags.DEFINE_string("json", None, "A file for the results as JSON.")
+_CSV = flags.DEFINE_string("csv", None, "A file for the results as CSV.")
+
+_PEER_PACKAGES = {"xla": "jax", "torch": "torch", "cublas": "torch", "liger": "liger_kernel"}
+flags.register_validator(
+    _PEERS, lambda peers: set(peers or ()) <= set(_PEER_PACKAGES), f"use {list(_PEER_PACKAGES)}"
+)
+
+
+def wants_peer(name: str) -> bool:
+    if _PEERS.value is not None:
+        return name in _PEERS.value
+    return importlib.util.find_spec(_PEER_PACKAGES[name]) is not None
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def main(make_cases: Callable[[], Iterable[Case]]) -> None:
+    # PyTorch needs its share of the GPU's memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+    def run(_: list[str]) -> None:
+        logging.set_verbosity(logging.WARNING)
+        cases = tqdm.tqdm(list(make_cases()), unit="case", leave=False, disable=None)
+        report.write([_measure(case) for case in cases], _JSON.value, _CSV.value)
+
+    app.run(run)
+
+
+def _measure(case: Case) -> report.Result:
+    count = timer.copies_for_cold_cache(case.bytes_read, _REPEATS.value)
+    keys = jax.random.split(jax.random.key(0), count if _CACHE.value == "cold" else 1)
+    copies = jax.block_until_ready(list(map(jax.jit(case.make_arguments), keys)))
+    expected = case.contenders[1].fn(*copies[0])
+    seconds: dict[str, float] = {}
+    for contender in case.contenders:
+        prepared = [contender.prepare(*arguments) for arguments in copies]
+        _check(case, contender, prepared[0], expected)
+        time = _time(contender, prepared, wall=case.steps > 1) / case.steps
+        seconds[contender.name] = min(time, seconds.get(contender.name, time))
+    calls = jaxops.explain(case.contenders[0].fn, *copies[0])
+    return report.Result(
+        case.label,
+        "+".join(dict.fromkeys(call.implementation for call in calls)),
+        (case.bytes_read + case.bytes_written) // case.steps,
+        _limit(case.bytes_read // case.steps, case.bytes_written // case.steps),
+        seconds,
+    )
+
+
+def _time(contender: Contender, copies: Sequence[Sequence[Any]], wall: bool = False) -> float:
+    arguments = (contender.fn, copies, _REPEATS.value, contender.wait)
+    if wall or not on_gpu():
+        return timer.wall_time(*arguments)
+    return sum(seconds for _, seconds in timer.kernel_times(*arguments))
+
+
+@jax.jit
+def _relative_error(actual: Any, expected: jax.Array) -> jax.Array:
+    actual, expected = jnp.asarray(actual, jnp.float32), expected.astype(jnp.float32)
+    return jnp.linalg.norm(actual - expected) / (jnp.linalg.norm(expected) + 1e-30)
+
+
+def _check(case: Case, contender: Contender, arguments: Sequence[Any], expected: Any) -> None:
+    """Catches a contender that computes something else. The tests check the error bounds."""
+    result = contender.fn(*arguments)
+    contender.wait(result)
+    pairs = zip(jax.tree.leaves(contender.to_jax(result)), jax.tree.leaves(expected), strict=True)
+    for actual, truth in pairs:
+        if not (error := _relative_error(actual, truth)) < 0.05:
+            raise AssertionError(f"{contender.name} is off by {error:.3g} on {case.label}")
+
+
+@functools.cache
+def _ceilings() -> tuple[float, float, float]:
+    """The seconds of an empty launch, and of each byte read and each byte copied."""
+    size = 2**31 if on_gpu() else 2**28
+    large = jax.random.normal(jax.random.key(0), (size // 2**14, 2**12), jnp.float32)
+    copy = Contender("copy", jax.jit(jnp.negative))
+    launch = _time(copy, [(large[0, :1],)])
+    read = _time(Contender("read", jax.jit(lambda array: array.sum(1))), [(large,)])
+    return launch, (read - launch) / size, (_time(copy, [(large,)]) - launch) / size
+
+
+def _limit(bytes_read: int, bytes_written: int) -> float:
+    """The time of a plain copy of the bytes written, and a plain read of the other bytes."""
+    launch, per_byte_read, per_byte_copied = _ceilings()
+    only_read = max(0, bytes_read - bytes_written)
+    return launch + bytes_written * per_byte_copied + only_read * per_byte_read

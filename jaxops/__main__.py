@@ -1,0 +1,117 @@
+"""A self-check: for each op, its implementation, its error and its speed beside plain JAX."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import app, logging
+
+import jaxops
+
+_CHECKED_ROWS = 64
+
+
+class _Check(NamedTuple):
+    name: str
+    ours: Callable[..., Any]
+    plain: Callable[..., Any]
+    arguments: tuple[jax.Array, ...]
+    error: Callable[[Any], str]
+
+
+def _formula(numpy: Any, x: Any, weight: Any) -> Any:
+    return x / numpy.sqrt(numpy.mean(x * x, -1, keepdims=True) + 1e-6) * weight
+
+
+def _plain_norm(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return _formula(jnp, x.astype(jnp.float32), weight).astype(x.dtype)
+
+
+def _backward(norm: Callable[..., jax.Array]) -> Callable[..., Any]:
+    return lambda x, weight, dy: jax.vjp(norm, x, weight)[1](dy)
+
+
+def _exact(array: jax.Array) -> Any:
+    return np.asarray(array[:_CHECKED_ROWS] if array.ndim == 2 else array, np.float64)
+
+
+def _ulps(actual: jax.Array, reference: Any, magnitude: Any = None) -> str:
+    report = jaxops.testing.ulp_report(actual[:_CHECKED_ROWS], reference, magnitude=magnitude)
+    return f"{report.max:.2f} ULP"
+
+
+def _checks(rows: int, width: int) -> Iterator[_Check]:
+    rng = np.random.default_rng(0)
+    x, other, weight = (
+        jnp.asarray(rng.random(shape, np.float32) * 2 - 1, jnp.bfloat16)
+        for shape in ((rows, width), (rows, width), (width,))
+    )
+    x64, other64, weight64 = map(_exact, (x, other, weight))
+
+    y64 = _formula(np, x64, weight64)
+    yield _Check("rms_norm", jaxops.rms_norm, _plain_norm, (x, weight), lambda y: _ulps(y, y64))
+
+    inverse_rms = 1 / np.sqrt(np.mean(x64 * x64, -1, keepdims=True) + 1e-6)
+    unit, g = x64 * inverse_rms, other64 * weight64
+    dx64 = inverse_rms * (g - unit * np.mean(g * unit, -1, keepdims=True))
+    dx_size = inverse_rms * (abs(g) + abs(unit) * np.mean(abs(g * unit), -1, keepdims=True))
+    yield _Check(
+        "rms_norm backward",
+        _backward(jaxops.rms_norm),
+        _backward(_plain_norm),
+        (x, weight, other),
+        lambda gradients: _ulps(gradients[0], dx64, dx_size),
+    )
+    yield _Check(
+        "add_rms_norm",
+        jaxops.add_rms_norm,
+        lambda x, residual, weight: (_plain_norm(x + residual, weight), x + residual),
+        (x, other, weight),
+        lambda results: _ulps(results[0], _formula(np, _exact(results[1]), weight64)),
+    )
+    yield _Check("gemv", jaxops.gemv, jnp.dot, (x, weight), lambda y: _ulps(y, x64 @ weight64))
+    for name, b, expected in (("equal", x.copy(), True), ("different", other, False)):
+        yield _Check(
+            f"allclose, {name}",
+            jaxops.allclose,
+            jnp.allclose,
+            (x, b),
+            lambda verdict, expected=expected: "right" if verdict == expected else "WRONG",  # type: ignore[misc]
+        )
+
+
+def _microseconds(fn: Callable[..., Any], arguments: tuple[jax.Array, ...], calls: int) -> float:
+    jitted = jax.jit(fn)
+    rounds = []
+    for _ in range(4):
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = jitted(*arguments)
+        jax.block_until_ready(result)
+        rounds.append(time.perf_counter() - start)
+    return min(rounds) / calls * 1e6
+
+
+def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
+    device = jax.local_devices()[0]
+    rows, width, calls = (2048, 4096, 3) if device.platform == "cpu" else (32768, 4096, 30)
+    print(f"jaxops on {device.device_kind}, JAX {jax.__version__}")
+    print(f"bfloat16 {rows} x {width}; wall time; error against NumPy float64\n")
+    line = "{:<21}{:<16}{:>9}{:>12}{:>14}{:>10}".format
+    print(line("op", "implementation", "error", "jaxops us", "plain JAX us", "speed-up"))
+    for check in _checks(rows, width):
+        (call,) = jaxops.explain(check.ours, *check.arguments)
+        error = check.error(check.ours(*check.arguments))
+        ours, plain = (
+            _microseconds(fn, check.arguments, calls) for fn in (check.ours, check.plain)
+        )
+        figures = (f"{ours:.0f}", f"{plain:.0f}", f"{plain / ours:.2f}x")
+        print(line(check.name, call.implementation, error, *figures), flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

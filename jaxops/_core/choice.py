@@ -1,0 +1,78 @@
+"""Which implementation serves a call."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+
+type Implementation = Literal["pallas", "xla"]
+IMPLEMENTATIONS: tuple[Implementation, ...] = get_args(Implementation.__value__)
+
+# (operands, options, platform) -> a reason, or None. Operands are abstract: shapes and dtypes.
+type Objection = Callable[[Any, Any, str], str | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One fast implementation of a primitive."""
+
+    run: Callable[[Any, Any, str], Sequence[jax.Array]]
+    refusal: Objection
+    """Why the kernel cannot serve a call."""
+    drawback: Objection
+    """Why the kernel, though able, is not the default for a call."""
+
+
+class Choice(NamedTuple):
+    implementation: Implementation
+    reason: str
+
+
+def check_implementation(implementation: object) -> None:
+    if implementation is not None and implementation not in IMPLEMENTATIONS:
+        choices = ", ".join(map(repr, IMPLEMENTATIONS))
+        raise ValueError(f"implementation={implementation!r} is unknown; use {choices} or None.")
+
+
+def choose(
+    name: str,
+    kernels: Mapping[Implementation, Kernel],
+    operands: Any,
+    options: Any,
+    *,
+    requested: Implementation | None,
+    platform: str,
+    partitions: int,
+) -> Choice:
+    """Picks the first kernel with no objection, else the reference.
+
+    `partitions` is the number of devices over which XLA will still split the call.
+    """
+    if not kernels:
+        return Choice("xla", "there is no kernel for it")
+    if requested == "xla":
+        return Choice("xla", "requested")
+    if any(operand.size == 0 for operand in jax.tree.leaves(operands)):
+        return Choice("xla", "an operand is empty")
+
+    def refusal(kernel: Kernel) -> str | None:
+        if partitions > 1:
+            return f"XLA splits the call over {partitions} devices, and kernels need shard_map"
+        return kernel.refusal(operands, options, platform)
+
+    if requested is not None:
+        if reason := refusal(kernels[requested]):
+            raise ValueError(
+                f"implementation={requested!r} cannot serve this {name}: {reason}. "
+                "Pass implementation=None to let jaxops choose."
+            )
+        return Choice(requested, "requested")
+
+    objections: list[str] = []
+    for implementation, kernel in kernels.items():
+        objection = refusal(kernel) or kernel.drawback(operands, options, platform)
+        if objection is None:
+            return Choice(implementation, "; ".join(objections) or f"the default on {platform}")
+        objections.append(f"not {implementation}: {objection}")
+    return Choice("xla", "; ".join(objections))

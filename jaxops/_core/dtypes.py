@@ -1,0 +1,69 @@
+"""Groups of dtypes, and the checks and casts that the ops share."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+type DType = np.dtype[Any]
+
+KERNEL_FLOATS = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+FLOATS = (*KERNEL_FLOATS, jnp.dtype(jnp.float64))
+COMPLEXES = (jnp.dtype(jnp.complex64), jnp.dtype(jnp.complex128))
+
+
+def arithmetic_dtype(*dtypes: DTypeLike) -> DType:
+    """The dtype to compute in: at least float32, and indifferent to strict promotion."""
+    kinds = {jnp.dtype(dtype).name for dtype in dtypes}
+    double = bool(kinds & {"float64", "complex128"})
+    if kinds & {"complex64", "complex128"}:
+        return jnp.dtype(jnp.complex128 if double else jnp.complex64)
+    return jnp.dtype(jnp.float64 if double else jnp.float32)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def widen(array: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Casts up from the values as stored.
+
+    After a cast down in the same fusion XLA drops both casts, and with them the rounding.
+    """
+    if array.dtype == jnp.bfloat16:
+        bits = lax.bitcast_convert_type(array, jnp.uint16).astype(jnp.uint32)
+        array = lax.bitcast_convert_type(bits << 16, jnp.float32)
+    elif array.dtype == jnp.float16:
+        # A narrower exponent would flush float16's subnormals.
+        array = lax.reduce_precision(array.astype(jnp.float32), exponent_bits=8, mantissa_bits=10)
+        array = jnp.where(jnp.abs(array) >= 2.0**16, array * jnp.inf, array)
+    return array.astype(dtype)
+
+
+@widen.defjvp
+def _widen_jvp(dtype: DTypeLike, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return widen(primals[0], dtype), tangents[0].astype(dtype)
+
+
+def promote(*arrays: jax.Array) -> DType:
+    """`jnp.result_type`, also under strict promotion: the ops are documented to mix dtypes."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
+
+
+def as_float_array(name: str, value: Any, allowed: tuple[DType, ...] = FLOATS) -> jax.Array:
+    """Converts an argument to an array. Integers and booleans become floats, as in `jnp.mean`."""
+    array = jnp.asarray(value)
+    if jnp.isdtype(array.dtype, ("bool", "integral")):
+        return array.astype(jnp.float64 if array.dtype.itemsize == 8 else jnp.float32)
+    check_dtype(f"the dtype of {name}", array.dtype, allowed)
+    return array
+
+
+def check_dtype(name: str, dtype: DTypeLike, allowed: tuple[DType, ...]) -> DType:
+    """Returns the dtype that JAX stores for `dtype`, or raises unless it is an allowed one."""
+    if jnp.dtype(dtype) not in allowed:
+        choices = ", ".join(map(str, allowed))
+        raise TypeError(f"{name} is {jnp.dtype(dtype)}; use one of {choices}.")
+    return jax.dtypes.canonicalize_dtype(dtype)

@@ -1,0 +1,144 @@
+"""Products of a matrix tile with up to 16 vectors on the tensor cores, straight from registers.
+
+A sum does not depend on the order of its terms, so the elements that a thread loaded can stand
+in any slots of an MMA fragment, provided that the vectors use the same slots. That keeps loads
+16 bytes wide and needs no shared memory. Each warp takes its own share of the contraction.
+"""
+
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops._core.chip import target_chip
+from jaxops._core.mosaic.layout import WARPS, Deal, Layout
+
+# An m16n8k16 instruction spreads a fragment over 8 groups of 4 lanes, 4 terms a lane.
+GROUPS = 8
+LANES_PER_GROUP = 4
+TERMS_PER_LANE = 4
+# The tensor cores truncate as they add, so only eight instructions share an accumulator.
+CHAIN_TERMS = 8 * TERMS_PER_LANE
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorCoreTile:
+    """Layouts for `vectors[v, k] * matrix[o, k]`, or `matrix[k, o]` when `transposed`."""
+
+    transposed: bool
+    vector_lanes: int
+    output_run: int
+    term_run: int
+    load_length: int
+    """The terms that one aligned load can take."""
+
+    @property
+    def terms(self) -> Deal:
+        return Deal(WARPS, LANES_PER_GROUP, self.term_run)
+
+    @property
+    def outputs(self) -> Deal:
+        return Deal(lanes=GROUPS, run=self.output_run)
+
+    @property
+    def matrix_layout(self) -> Layout:
+        if self.transposed:
+            return Layout.of(self.terms, self.outputs, lane_order=(1, 0))
+        return Layout.of(self.outputs, self.terms, vector=self.load_length)
+
+    @property
+    def vectors_layout(self) -> Layout:
+        return Layout.of(Deal(lanes=self.vector_lanes), self.terms, vector=self.load_length)
+
+    @property
+    def product_layout(self) -> Layout:
+        outputs = Deal(lanes=LANES_PER_GROUP, run=2 * self.output_run)
+        return Layout.of(
+            Deal(warps=WARPS), Deal(lanes=self.vector_lanes), outputs, vector=self._product_vector
+        )
+
+    @property
+    def _product_vector(self) -> int:
+        return min(self.output_run, 4)
+
+    def multiply(self, matrix: jax.Array, vectors: jax.Array) -> jax.Array:
+        """Each warp's share of the product, as float32 `[warp, v, o]`."""
+        shape = (WARPS, vectors.shape[0], matrix.shape[int(self.transposed)])
+        if target_chip().interpreted:
+            return self._interpret(matrix.T if self.transposed else matrix, vectors)
+        return plgpu.inline_mgpu(
+            arg_types=(self.matrix_layout.mosaic, self.vectors_layout.mosaic),
+            return_type=plgpu.ShapeDtypeStruct(
+                shape, np.dtype(np.float32), self.product_layout.mosaic
+            ),
+        )(lambda _, matrix, vectors: self._emit(matrix, vectors, shape))(matrix, vectors)
+
+    def _interpret(self, matrix: jax.Array, vectors: jax.Array) -> jax.Array:
+        """The interpreter has no MMA."""
+        matrix, vectors = (
+            tile.astype(jnp.float32).reshape(len(tile), -1, WARPS, self.terms.granule // WARPS)
+            for tile in (matrix, vectors)
+        )
+        return jnp.einsum("oiwj,viwj->wvo", matrix, vectors, precision=lax.Precision.HIGHEST)
+
+    def _emit(self, matrix: Any, vectors: Any, shape: tuple[int, ...]) -> Any:
+        fragments = mgpu.MMALayouts(matrix.mlir_dtype)
+        float32 = mgpu_utils.dtype_to_ir_type(jnp.float32)
+        outputs = _thread_elements(matrix).T if self.transposed else _thread_elements(matrix)
+        # A thread holds one vector or two. A single one fills both halves of the fragment.
+        held_vectors = _thread_elements(vectors)
+        sums = np.empty((len(held_vectors), len(outputs), 2), object)
+        for output, terms in enumerate(outputs):
+            chains = []
+            for start in range(0, len(terms), CHAIN_TERMS):
+                total = mgpu.FragmentedArray.splat(mgpu.c(0, float32), (64, 8), fragments.acc)
+                for first in range(start, min(start + CHAIN_TERMS, len(terms)), TERMS_PER_LANE):
+                    pairs = (slice(first, first + 2), slice(first + 2, first + 4))
+                    left = [held_vectors[half, pair] for pair in pairs for half in (0, -1)]
+                    total = mgpu.mma(
+                        total,
+                        _from_elements(left, (64, 16), fragments.lhs),
+                        _from_elements([terms[pair] for pair in pairs], (16, 8), fragments.rhs),
+                    )
+                chains.append(total)
+            total = functools.reduce(operator.add, chains)
+            halves = np.array([_elements(register) for register in total.registers.flat])
+            sums[:, output] = halves[: len(held_vectors)]
+        # A lane now has the sums of two neighbouring groups, each for a run of outputs.
+        in_order = sums.reshape(len(held_vectors), -1, self.output_run, 2).swapaxes(2, 3)
+        return _from_elements(
+            in_order.reshape(-1, self._product_vector), shape, self.product_layout.mosaic.to_mgpu()
+        )
+
+
+def _elements(register: Any) -> Any:
+    length = register.type.shape[0]
+    elements = np.empty(length, object)
+    for at in range(length):
+        elements[at] = mgpu_utils.vector_slice(register, slice(at, at + 1))
+    return elements
+
+
+def _thread_elements(tile: Any) -> Any:
+    """The elements of a 2-D tile that one thread holds, as a 2-D array in the tile's order."""
+    layout = tile.layout
+    tiled_shape = (*tile.registers.shape[:-1], layout.vector_length)
+    elements = np.concatenate([_elements(register) for register in tile.registers.flat])
+    along_rows = np.array(layout.tiling.tile_dimension(0))
+    order = np.argsort(~along_rows, kind="stable")
+    rows = np.prod(tiled_shape, where=along_rows)
+    return elements.reshape(tiled_shape).transpose(order).reshape(rows, -1)
+
+
+def _from_elements(registers: Any, shape: tuple[int, ...], layout: Any) -> Any:
+    packed = [mgpu_utils.vector_concat(list(elements)) for elements in registers]
+    blank = mgpu.FragmentedArray.splat(mgpu.c(0, packed[0].type.element_type), shape, layout)
+    return jax.tree.unflatten(jax.tree.structure(blank), packed)

@@ -1,0 +1,59 @@
+"""Float32 multiply-adds on tiles in registers: for any dtypes, and the fastest for one vector."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._core.mosaic.layout import Deal, Layout, slice_axis
+from jaxops._core.mosaic.tiling import Window
+from jaxops._ops.gemv.pallas.work import Block, Steps, in_matrix_order
+
+
+@dataclasses.dataclass(frozen=True)
+class ScalarProduct:
+    """Works on `[vector, matrix row, matrix column]` tiles."""
+
+    transposed: bool
+    rows: Deal
+    columns: Deal
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout.of(Deal(), self.rows, self.columns)
+
+    @property
+    def _term_axis(self) -> int:
+        return 1 if self.transposed else 2
+
+    @property
+    def result_layout(self) -> Layout:
+        return self._layout.without(self._term_axis)
+
+    def sum(self, block: Block, steps: Steps) -> jax.Array:
+        granule = self._layout.granules[self._term_axis]
+        sizes = in_matrix_order(self.transposed, block.outputs.size, granule)
+        zeros = self._layout.zeros((block.vectors.size, *sizes))
+        return jnp.sum(steps.add_up(functools.partial(self._step, block), zeros), self._term_axis)
+
+    def _step(self, block: Block, terms: Window) -> jax.Array:
+        layout, axis = self._layout, self._term_axis
+        windows = in_matrix_order(self.transposed, block.outputs, terms)
+        shape = layout.held_shape([window.size for window in (block.vectors, *windows)])
+
+        def load(ref: object, windows: tuple[Window, Window], axes: list[int]) -> jax.Array:
+            own = layout.without(*{0, 1, 2} - set(axes))
+            value = own.load(ref, [*block.matrix, *windows], jnp.float32)
+            return layout.broadcast(own.zero_repeats(value, terms, axes.index(axis)), shape, axes)
+
+        tile = load(block.a, windows, [1, 2])
+        if block.x is None:
+            return layout.fold(tile, axis)
+        products = tile * load(block.x, (block.vectors, terms), [0, axis])
+        # Added in a chain, each product fuses into a multiply-add.
+        granule = layout.granules[axis]
+        starts = range(0, shape[axis], granule)
+        return functools.reduce(
+            jnp.add, (slice_axis(products, s, s + granule, axis) for s in starts)
+        )

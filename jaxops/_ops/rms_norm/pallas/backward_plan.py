@@ -1,0 +1,62 @@
+"""Tile, occupancy and prefetching for the backward kernel."""
+
+import dataclasses
+
+from jaxops._core.mosaic.layout import VECTOR_BYTES
+from jaxops._core.mosaic.occupancy import MOST_REGISTERS, resident_teams
+from jaxops._core.mosaic.team import LARGEST_TEAM
+from jaxops._core.shapes import ceil_div
+from jaxops._ops.rms_norm.pallas.rows import MEMBER_ELEMENTS, RowTile
+from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions
+
+LONGEST_ALONE = 5120
+LONGEST_ROW = 2 * LARGEST_TEAM * MEMBER_ELEMENTS
+# Longer float32 chains would break the bound on the weight gradient.
+LONGEST_CHAIN = 64
+# Mosaic sums across warps at most four float32 at a time.
+LONGEST_RUN = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    tile: RowTile
+    registers: int
+    """An estimate, for each thread."""
+    loads_ahead: bool
+    """Whether a worker loads its next tile before it works on the current one."""
+    l2_lookahead: tuple[int, ...]
+    """How many steps ahead x, and then dy, are fetched into L2, if they are."""
+
+    def worker_count(self, groups: int, steps: int) -> int:
+        """Whole waves of resident workers, as few as the limit on chains allows."""
+        resident = resident_teams(max(self.registers, 128), self.tile.team_size)
+        wave = max(1, resident // groups)
+        return min(steps, wave * ceil_div(steps, wave * LONGEST_CHAIN))
+
+
+def plan(operands: BackwardOperands, options: BackwardOptions, available_rows: int) -> Plan:
+    length = operands.x.shape[-1]
+    tile = RowTile.plan(
+        length,
+        operands.x.dtype,
+        available_rows,
+        longest_alone=LONGEST_ALONE,
+        longest_run=LONGEST_RUN,
+    )
+    streams = [each for each in (operands.x, operands.dy, operands.dsum) if each is not None]
+    stream_registers = (
+        tile.thread_elements * sum(max(s.dtype.itemsize, 4 // tile.run) for s in streams) // 4
+    )
+    live_arrays = 3.5 + (operands.dsum is not None) / 2 + len(options.parameter_dtypes)
+    registers = 20 + int(tile.thread_elements * live_arrays)
+
+    # In a pair, a third resident block hides the exchanges better than loading ahead does.
+    loads_ahead = registers + stream_registers <= MOST_REGISTERS and tile.team_size != 2
+    aligned = all(length * each.dtype.itemsize % VECTOR_BYTES == 0 for each in streams)
+    l2_lookahead: tuple[int, ...] = ()
+    if aligned and tile.height == 1 and not loads_ahead:
+        # Fetching dy as well was 6% slower.
+        l2_lookahead = (1,)
+    elif aligned and tile.team_size > 1:
+        l2_lookahead = (2, 2)
+    return Plan(tile, registers + loads_ahead * stream_registers, loads_ahead, l2_lookahead)

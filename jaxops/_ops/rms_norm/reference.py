@@ -1,0 +1,122 @@
+"""The norm and its derivatives in `jax.numpy`."""
+
+import dataclasses
+import functools
+import math as scalar_math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._core.dtypes import DType, arithmetic_dtype, promote, widen
+from jaxops._ops.rms_norm import math
+from jaxops._ops.rms_norm.signature import (
+    BackwardOperands,
+    BackwardOptions,
+    Operands,
+    Options,
+    TangentOperands,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    axes: tuple[int, ...]
+    length: int
+
+    @classmethod
+    def of(cls, x: jax.Array, options: Options) -> "_Rows":
+        return cls(options.axes, max(1, scalar_math.prod(x.shape[axis] for axis in options.axes)))
+
+    def sums(self, *terms: jax.Array) -> list[jax.Array]:
+        return [jnp.sum(term, self.axes, keepdims=True) for term in terms]
+
+    def spread(self, per_row: jax.Array) -> jax.Array:
+        return per_row
+
+    def constant(self, value: float, dtype: DType) -> jax.Array:
+        # XLA would turn (x * c) * (x * c) into (x * x) * c^2, which undoes the rescaling.
+        return lax.optimization_barrier(jnp.asarray(value, dtype))
+
+
+def forward(operands: Operands, options: Options) -> list[jax.Array]:
+    x, residual, weight, bias = _widen_all(operands, options)
+    stored = operands.x.dtype
+    sums = []
+    if residual is not None:
+        stored = promote(operands.x, operands.residual)
+        sums.append((x + residual).astype(stored))
+        x = widen(sums[0], x.dtype)
+    unit = _normalise(_Rows.of(x, options), x, stored, options.eps).unit
+    y = math.affine(unit, weight, bias, options.weight_offset).astype(options.out_dtype)
+    return [y, *(_broadcast_like(total, y) for total in sums)]
+
+
+def tangent(operands: TangentOperands, options: Options) -> list[jax.Array]:
+    """The tangents of the result and of the sum."""
+    x, weight, dx, dresidual, dweight, dbias = _widen_all(operands, options)
+    rows = _Rows.of(x, options)
+    normalised = _normalise(rows, x, operands.x.dtype, options.eps)
+    dsums = [term for term in (dx, dresidual) if term is not None]
+    dsum = functools.reduce(jnp.add, dsums) if dsums else jnp.zeros_like(x)
+    terms = [] if dbias is None else [dbias]
+    if dsums:
+        dunit = math.apply_jacobian(rows, normalised, dsum)
+        terms.append(math.apply_gain(dunit, weight, options.weight_offset))
+    if dweight is not None:
+        terms.append(normalised.unit * dweight)
+    dy = functools.reduce(jnp.add, terms).astype(options.out_dtype)
+    everything = _everything(operands)
+    return [_broadcast_like(value, everything) for value in (dy, dsum.astype(operands.x.dtype))]
+
+
+def backward(operands: BackwardOperands, options: BackwardOptions) -> list[jax.Array]:
+    norm = options.norm
+    x, weight, dy, dsum = _widen_all(operands, norm)
+    dy = _broadcast_like(dy, _everything(operands))
+    rows = _Rows.of(x, norm)
+    normalised = _normalise(rows, x, operands.x.dtype, norm.eps)
+    dx = math.apply_jacobian(rows, normalised, math.apply_gain(dy, weight, norm.weight_offset))
+    if dsum is not None:
+        dx = dx + dsum
+    gradients = [dx.astype(dtype) for dtype in options.input_dtypes]
+    for terms, dtype in ((dy * normalised.unit, options.weight_dtype), (dy, options.bias_dtype)):
+        if dtype is not None:
+            gradients.append(jnp.sum(terms, options.summed_axes, keepdims=True).astype(dtype))
+    return gradients
+
+
+def _widen_all[T](operands: T, options: Options) -> T:
+    dtype = arithmetic_dtype(options.out_dtype, *(a.dtype for a in jax.tree.leaves(operands)))
+    return jax.tree.map(lambda array: widen(array, dtype), operands)
+
+
+def _everything(operands: Any) -> jax.Array:
+    """Zeros with the shape and the sharding that all operands broadcast to."""
+    zeros = (jnp.zeros_like(array, bool) for array in jax.tree.leaves(operands))
+    return functools.reduce(jnp.logical_or, zeros)
+
+
+def _broadcast_like(value: jax.Array, like: jax.Array) -> jax.Array:
+    if value.shape == like.shape:
+        return value
+    return jnp.where(jnp.zeros_like(like, bool), jnp.zeros((), value.dtype), value)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 2, 3))
+def _normalise(rows: _Rows, x: jax.Array, stored: DType, eps: float) -> math.Normalised:
+    return math.normalise(rows, x, stored, eps)
+
+
+@_normalise.defjvp
+def _normalise_jvp(rows: _Rows, stored: DType, eps: float, primals: Any, tangents: Any) -> Any:
+    """Differentiating the sums themselves would meet the infinities of the unused scales."""
+    (x,), (dx,) = primals, tangents
+    normalised = _normalise(rows, x, stored, eps)
+    along = math.component_along(rows, normalised, dx)
+    return normalised, math.Normalised(
+        math.apply_jacobian(rows, normalised, dx),
+        -normalised.factor * math.over_rms(normalised, along),
+        jax.tree.map(jnp.zeros_like, normalised.prescale),
+    )

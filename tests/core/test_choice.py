@@ -1,0 +1,73 @@
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from jaxops._core.chip import Chip, assume_chip
+from tests.support import ON_GPU
+
+
+def cuda_text(fn, *args):
+    return jax.jit(lambda *a: fn(*a)).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("op", [jaxops.rms_norm, jaxops.gemv, jaxops.allclose])
+def test_hopper_gets_a_kernel_and_older_chips_the_reference(op):
+    arguments = jnp.ones((64, 64)), jnp.ones((64, 64) if op is jaxops.allclose else 64)
+    assert "mosaic_gpu" in cuda_text(op, *arguments)
+    with assume_chip(Chip((8, 0), 108)):
+        assert "mosaic_gpu" not in cuda_text(op, *arguments)
+
+
+def test_other_platforms_get_the_reference():
+    lowered = jax.jit(jaxops.rms_norm).trace(jnp.ones(8)).lower(lowering_platforms=("tpu",))
+    assert "custom_call" not in lowered.as_text()
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (
+            lambda **o: jaxops.gemv(jnp.ones((2, 2), "complex64"), jnp.ones(2), **o),
+            "a is complex64",
+        ),
+        (lambda **o: jaxops.gemv(jnp.ones((2, 2)), jnp.ones((17, 2)), **o), "17 vectors"),
+        (lambda **o: jaxops.allclose(jnp.ones((2, 1)), jnp.ones(2), **o), "neither a scalar"),
+    ],
+)
+def test_a_refusal_is_an_error_when_forced_and_a_reason_otherwise(call, reason):
+    with pytest.raises(ValueError, match=f"'pallas' cannot serve .*{reason}.*implementation=None"):
+        call(implementation="pallas")
+    (explained,) = jaxops.explain(call)
+    assert explained.implementation == "xla"
+    assert reason in explained.reason
+
+
+def test_explain_lists_each_call_in_order():
+    def program(x, a, steps):
+        x = jaxops.rms_norm(jaxops.rms_norm(x), implementation="xla")
+        return jax.lax.fori_loop(
+            0, steps, lambda _, x: jaxops.gemv(a, x, implementation="pallas"), x
+        )
+
+    calls = jaxops.explain(program, jnp.ones(8), jax.ShapeDtypeStruct((8, 8), "float32"), steps=3)
+    assert [(call.op, call.implementation) for call in calls] == [
+        ("rms_norm", "pallas" if ON_GPU else "xla"),
+        ("rms_norm", "xla"),
+        ("gemv", "pallas"),
+    ]
+    assert str(calls).splitlines()[2] == "gemv(a=float32[8,8], x=float32[8]): pallas (requested)"
+
+
+def test_explain_passes_options_on_and_copes_without_calls():
+    (call,) = jaxops.explain(jaxops.rms_norm, jnp.ones((2, 3)), axis=(0, 1), out_dtype=jnp.bfloat16)
+    assert call.op == "rms_norm"
+    assert str(jaxops.explain(jnp.sin, 1.0)) == "no jaxops calls"
+
+
+def test_import_starts_no_backend_and_loads_no_kernels():
+    code = "import sys, jaxops; assert 'jaxops._core.mosaic.launch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], env={"JAX_PLATFORMS": "none"}, check=True)

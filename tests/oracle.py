@@ -1,0 +1,117 @@
+"""The true values in NumPy float64, and the contracts' bounds. It shares no code with the ops."""
+
+import ml_dtypes
+import numpy as np
+
+from jaxops.testing import assert_max_ulp
+
+SUM_BOUND = 2.0**-18
+
+
+def exact(array):
+    array = np.asarray(array)
+    return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+@np.errstate(all="ignore")
+def _normalise(x, axis, eps):
+    x = exact(x)
+    inverse_rms = 1 / np.sqrt(np.mean(x * x, axis, keepdims=True) + float(np.float32(eps)))
+    return x * inverse_rms, inverse_rms
+
+
+def _gain(weight, weight_offset):
+    return 1.0 if weight is None else exact(weight) + float(np.float32(weight_offset))
+
+
+def rms_norm(x, weight=None, *, axis=-1, eps=1e-6, bias=None, weight_offset=0.0):
+    """The weight and the bias broadcast as NumPy's do."""
+    scaled = _normalise(x, axis, eps)[0] * _gain(weight, weight_offset)
+    return scaled if bias is None else scaled + exact(bias)
+
+
+def check_rms_norm(y, x, weight=None, *, bias=None, **options):
+    expected = rms_norm(x, weight, bias=bias, **options)
+    magnitude = None
+    if bias is not None:
+        terms = np.maximum(abs(rms_norm(x, weight, **options)), abs(exact(bias)))
+        magnitude = np.maximum(terms, abs(expected))
+    assert y.shape == expected.shape
+    assert_max_ulp(y, expected, 0.51 if y.dtype.itemsize == 2 else 8, magnitude=magnitude)
+
+
+def _half_gap(actual, expected):
+    limits = ml_dtypes.finfo(actual.dtype)
+    size = np.maximum(np.maximum(abs(expected), abs(exact(actual))), float(limits.smallest_normal))
+    return np.ldexp(0.5, np.frexp(size)[1] - 1 - limits.nmant)
+
+
+def check_within(actual, expected, slack):
+    """Half an ULP for the one rounding, plus the slack."""
+    assert actual.shape == expected.shape
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(exact(actual)[~finite], expected[~finite])
+    with np.errstate(invalid="ignore"):
+        difference = exact(actual) - expected
+        error = np.maximum(abs(difference.real), abs(difference.imag))
+        share = (error / (_half_gap(actual, expected) + slack))[finite]
+    assert np.all(share <= 1), f"the error is {np.max(share):.3f} times its bound"
+
+
+def _sum_to(terms, shape):
+    padded = (1,) * (terms.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size != terms.shape[axis])
+    return terms.sum(axes).reshape(shape)
+
+
+def check_rms_norm_gradients(
+    x,
+    weight,
+    dy,
+    *,
+    dx=(),
+    dweight=None,
+    dbias=None,
+    dsum=0.0,
+    axis=-1,
+    eps=1e-6,
+    weight_offset=0.0,
+):
+    """`dx` lists the gradients of x and of the residual."""
+    unit, inverse_rms = _normalise(x, axis, eps)
+    dy, dsum = exact(dy), exact(dsum)
+    g = dy * _gain(weight, weight_offset)
+    expected = inverse_rms * (g - unit * np.mean(g * unit, axis, keepdims=True)) + dsum
+    size = inverse_rms * (abs(g) + abs(unit) * np.mean(abs(g * unit), axis, keepdims=True))
+    size = size + abs(dsum)
+    for gradient in dx:
+        if gradient.dtype == np.float32:
+            assert_max_ulp(gradient, expected, 16, magnitude=size)
+        else:
+            check_within(gradient, expected, 16 * 2.0**-23 * size)
+    for gradient, terms in ((dweight, dy * unit), (dbias, dy)):
+        if gradient is not None:
+            total, sizes = (_sum_to(each, gradient.shape) for each in (terms, abs(terms)))
+            check_within(gradient, total, SUM_BOUND * sizes)
+
+
+@np.errstate(invalid="ignore")
+def gemv(a, x, y=None, *, alpha=1.0, beta=1.0, trans="N"):
+    a = exact(a)
+    a = {"N": a, "T": a.mT, "C": a.mT.conj()}[trans]
+    alpha, beta = exact(alpha)[..., None], exact(beta)[..., None]
+    result = np.where(alpha == 0, 0, alpha * (a @ exact(x)[..., None])[..., 0])
+    return result if y is None else result + np.where(beta == 0, 0, beta * exact(y))
+
+
+def check_gemv(result, a, x, y=None, *, alpha=1.0, beta=1.0, trans="N"):
+    expected = gemv(a, x, y, alpha=alpha, beta=beta, trans=trans)
+    a, x, y, alpha, beta = (None if v is None else abs(exact(v)) for v in (a, x, y, alpha, beta))
+    is_double = ml_dtypes.finfo(result.dtype).bits == 64
+    bound = SUM_BOUND * (2.0**-29 if is_double else 1)
+    check_within(result, expected, bound * gemv(a, x, y, alpha=alpha, beta=beta, trans=trans))
+
+
+@np.errstate(all="ignore")
+def allclose(a, b, rtol=1e-5, atol=1e-8, equal_nan=False):
+    return np.allclose(exact(a), exact(b), exact(rtol), exact(atol), equal_nan)

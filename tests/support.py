@@ -1,0 +1,29 @@
+"""Inputs and settings that the suites share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ON_GPU = jax.default_backend() == "gpu"
+IMPLEMENTATIONS = ("pallas", "xla")
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def normal(seed, shape, dtype="float32", scale=1.0):
+    values = np.random.default_rng(seed).standard_normal(shape) * scale
+    return np.asarray(values).astype(jnp.dtype(dtype))
+
+
+def full(shape, value, dtype="float32"):
+    return np.full(shape, value, jnp.dtype(dtype))
+
+
+def assert_same_bits(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert actual.tobytes() == expected.tobytes()
+
+
+def keeps_subnormals(implementation):
+    """XLA flushes them on the CPU, and there it also does the interpreter's arithmetic."""
+    return ON_GPU
