@@ -62,7 +62,7 @@ def run(operands: BackwardOperands, options: BackwardOptions) -> list[jax.Array]
         own_steps = share(steps, worker, workers)
 
         def rows_of(step: Index) -> list[Any]:
-            number = worker + jnp.minimum(step, own_steps - 1) * workers
+            number = worker + step * workers
             pairs = zip(unravel(group, kept), unravel(number, walk), strict=True)
             rows: list[Any] = [in_group + in_walk for in_group, in_walk in pairs]
             rows[axis] = tiles[rows[axis]]
@@ -74,13 +74,13 @@ def run(operands: BackwardOperands, options: BackwardOptions) -> list[jax.Array]
 
         def work(step: Index, carry: Any) -> Any:
             sums, fetched = carry
-            loaded = fetched or fetch(step)
+            loaded = jax.tree.map(lambda value: value.astype(jnp.float32), fetched or fetch(step))
             if fetched:
-                fetched = fetch(step + 1)
+                fetched = fetch(jnp.minimum(step + 1, own_steps - 1))
             for ref, steps_ahead in zip(
                 streams, plan.l2_lookahead if steps > workers else (), strict=False
             ):
-                _prefetch(ref, tile, rows_of(step + steps_ahead))
+                _prefetch(ref, tile, rows_of(jnp.minimum(step + steps_ahead, own_steps - 1)))
             rows, at_step = rows_of(step), tile.in_team(team.at_step(step))
             terms = _differentiate(at_step, rows, loaded, inputs, dx_refs, options)
             fresh = (layout.zero_repeats(term, rows[axis], 0) for term in terms)
@@ -134,7 +134,7 @@ def _differentiate(
 ) -> list[jax.Array]:
     """Stores one tile's input gradient, and returns its terms of the parameter gradients."""
     norm = options.norm
-    x, dy, dsum = jax.tree.map(lambda value: value.astype(jnp.float32), loaded)
+    x, dy, dsum = loaded
     weight = tile.load(inputs.weight, rows)
     normalised = math.normalise(tile, x, inputs.x.dtype, norm.eps)
     dx = math.apply_jacobian(tile, normalised, math.apply_gain(dy, weight, norm.weight_offset))

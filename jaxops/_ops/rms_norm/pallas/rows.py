@@ -25,6 +25,7 @@ from jaxops._core.mosaic.tiling import INT32_LIMIT, Index, Tiles, Window
 from jaxops._core.shapes import (
     Shape,
     ceil_div,
+    ceil_power_of_two,
     floor_power_of_two,
     full_shape,
     merge_axes,
@@ -59,7 +60,7 @@ class RowTile:
             return cls(length, min(widest_run(length, dtype), longest_run), THREADS, 1, team_size)
         wanted = max(LANES, floor_power_of_two(length // THREAD_ELEMENTS))
         row_threads, run = deal_row(length, dtype, wanted, longest_run)
-        rows_per_thread = floor_power_of_two(THREAD_ELEMENTS * row_threads // length)
+        rows_per_thread = ceil_power_of_two(ceil_div(THREAD_ELEMENTS, ceil_div(length, row_threads)))
         height = min(THREADS // row_threads * rows_per_thread, floor_power_of_two(available_rows))
         return cls(length, run, row_threads, height, 1)
 
