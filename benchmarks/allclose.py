@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl import flags
 
 import jaxops
 from benchmarks import runner
-from benchmarks.cases import SHAPES, Case, Contender, parse_shape, with_jax, with_torch
+from benchmarks.cases import SHAPES, Case, Contender, parse_shape, with_jax, with_numpy, with_torch
 
 _SHAPES = flags.DEFINE_list(
     "shapes",
@@ -37,10 +38,12 @@ def _arguments(
     return [a, a + 1 if mismatch == "everywhere" else -jax.lax.optimization_barrier(-a)]
 
 
-def _contenders() -> Iterator[Contender]:
+def _contenders(dtype: str) -> Iterator[Contender]:
     yield with_jax("jaxops", jaxops.allclose, implementation=runner.IMPLEMENTATION.value)
     yield with_jax("xla", jnp.allclose)
     yield with_jax("xla", lambda a, b: jnp.allclose(a.astype(jnp.float32), b.astype(jnp.float32)))
+    if runner.wants_peer("numpy") and not runner.on_gpu() and dtype != "bfloat16":
+        yield with_numpy(np.allclose)
     if runner.wants_peer("torch"):
         import torch
 
@@ -57,7 +60,7 @@ def cases() -> Iterator[Case]:
             functools.partial(_arguments, shape, dtype, mismatch),
             2 * math.prod(shape) * jnp.dtype(dtype).itemsize,
             0,
-            list(_contenders()),
+            list(_contenders(dtype)),
         )
 
 

@@ -9,7 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
+
+import jaxops
 
 SHAPES = json.loads(importlib.resources.files("benchmarks").joinpath("shapes.json").read_text())
 
@@ -59,6 +62,22 @@ def with_torch(
 
     return Contender(
         name, fn, lambda *arrays: prepare(*map(torch.from_dlpack, arrays)), wait, to_jax
+    )
+
+
+def with_numpy(fn: Callable[..., Any]) -> Contender:
+    return Contender(
+        "numpy", fn, lambda *arrays: list(map(np.asarray, arrays)), wait=lambda _: None
+    )
+
+
+def parse_recipe(text: str) -> jaxops.Fp8:
+    """Reads `e4m3fn:row`, `e5m2:128x128` or `e4m3fn:1x32:e8m0`."""
+    dtype, block, *scale = text.split(":")
+    return jaxops.Fp8(
+        f"float8_{dtype}",
+        parse_shape(block) if block[0].isdigit() else block,  # type: ignore[arg-type]
+        "float8_e8m0fnu" if scale else "float32",
     )
 
 

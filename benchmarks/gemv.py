@@ -1,6 +1,7 @@
 """Times gemv, alone or as the steps of a scan over stacked matrices.
 
 python -m benchmarks.gemv --shapes=14336x4096 --vectors=1,8 --trans=N,T
+python -m benchmarks.gemv --shapes=14336x4096 --weights=e4m3fn:128x128
 """
 
 import functools
@@ -20,7 +21,9 @@ from benchmarks.cases import (
     Contender,
     parse_shape,
     random_arrays,
+    parse_recipe,
     with_jax,
+    with_numpy,
     with_torch,
 )
 
@@ -31,66 +34,99 @@ _SHAPES = flags.DEFINE_list(
 )
 _VECTORS = flags.DEFINE_list("vectors", ["1", "8"], "How many vectors meet the matrix.")
 _TRANS = flags.DEFINE_list("trans", ["N"], "Any of N and T.")
+_WEIGHTS = flags.DEFINE_list(
+    "weights",
+    ["plain"],
+    "plain, or fp8 recipes such as e4m3fn:row, e5m2:128x128, e4m3fn:1x32:e8m0.",
+)
 _SCAN = flags.DEFINE_integer("scan", 0, "Times a scan over this many square matrices instead.")
 
 
-def dot(a: jax.Array, x: jax.Array, trans: str) -> jax.Array:
-    return jnp.matmul(x, a.T if trans == "N" else a, precision="highest")
+def _widened(a: Any, dtype: Any) -> jax.Array:
+    """Plain JAX's best spelling of scaled fp8: a reshape into blocks, and a broadcast."""
+    if not isinstance(a, jaxops.Quantized):
+        return a.astype(dtype)
+    (rows, columns), scale = a.scale.shape, a.scale.astype(jnp.float32)
+    if a.shape[0] % rows or a.shape[1] % columns:
+        return a.dequantize(dtype)
+    blocks = a.values.astype(jnp.float32).reshape(rows, a.shape[0] // rows, columns, -1)
+    return (blocks * scale[:, None, :, None]).reshape(a.shape).astype(dtype)
 
 
-def multiply_and_sum(a: jax.Array, x: jax.Array, trans: str) -> jax.Array:
-    matrix = (a if trans == "N" else a.T).astype(jnp.float32)
-    return jnp.sum(matrix * x[..., None, :].astype(jnp.float32), -1).astype(x.dtype)
+def dot(a: Any, x: jax.Array, trans: str) -> jax.Array:
+    matrix = _widened(a, x.dtype)
+    return jnp.matmul(x, matrix.T if trans == "N" else matrix, precision="highest")
 
 
-def _scanned(product: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    def program(stack: jax.Array, x: jax.Array, **options: Any) -> jax.Array:
-        return jax.lax.scan(lambda x, a: (product(a, x, **options), None), x, stack)[0]
+def multiply_and_sum(a: Any, x: jax.Array, trans: str) -> jax.Array:
+    matrix = _widened(a, jnp.float32)
+    terms = (matrix if trans == "N" else matrix.T) * x[..., None, :].astype(jnp.float32)
+    return jnp.sum(terms, -1).astype(x.dtype)
 
-    return program
+
+def _scan_over_slices(product: Callable[..., jax.Array], stack: Any, x: jax.Array) -> jax.Array:
+    return jax.lax.scan(lambda x, a: (product(a, x), None), x, stack)[0]
 
 
-def _contenders(trans: str, vectors: int) -> Iterator[Contender]:
-    ours = functools.partial(jaxops.gemv, implementation=runner.IMPLEMENTATION.value)
-    spellings: list[tuple[str, Callable[..., jax.Array]]] = [("jaxops", ours), ("xla", dot)]
-    if vectors == 1:
-        spellings.append(("xla", multiply_and_sum))
-    for name, product in spellings:
-        yield with_jax(name, _scanned(product) if _SCAN.value else product, trans=trans)
+def _scan_over_indices(product: Callable[..., jax.Array], stack: Any, x: jax.Array) -> jax.Array:
+    return jax.lax.fori_loop(0, len(stack), lambda index, x: product(stack, x, index=index), x)
+
+
+def _contenders(dtype: str, is_plain: bool, trans: str, vectors: int) -> Iterator[Contender]:
+    ours = functools.partial(jaxops.gemv, trans=trans, implementation=runner.IMPLEMENTATION.value)
+    plain = [dot, multiply_and_sum] if vectors == 1 else [dot]
+    for name, product in [
+        ("jaxops", ours),
+        *(("xla", functools.partial(f, trans=trans)) for f in plain),
+    ]:
+        yield with_jax(
+            name, functools.partial(_scan_over_slices, product) if _SCAN.value else product
+        )
+    if _SCAN.value:
+        yield with_jax("jaxops", functools.partial(_scan_over_indices, ours))
+    if _SCAN.value or not is_plain:
+        return
+
+    def library_product(a: Any, x: Any) -> Any:
+        matrix = a if trans == "N" else a.T
+        return matrix @ x if vectors == 1 else x @ matrix.T
+
     torch_name = "cublas" if runner.on_gpu() else "torch"
-    if runner.wants_peer(torch_name) and not _SCAN.value:
-        yield with_torch(torch_name, lambda a, x: x @ (a.T if trans == "N" else a))
+    if runner.wants_peer(torch_name):
+        yield with_torch(torch_name, library_product)
         if vectors == 1:
-            yield with_torch(torch_name, lambda a, x: (a if trans == "N" else a.T).mv(x))
+            yield with_torch(torch_name, lambda a, x: (x[None] @ (a.T if trans == "N" else a))[0])
+    if runner.wants_peer("numpy") and not runner.on_gpu() and dtype == "float32":
+        yield with_numpy(library_product)
 
 
-def _case(dtype: str, text: str, trans: str, vectors: int) -> Case:
+def _case(dtype: str, weights: str, text: str, trans: str, vectors: int) -> Case:
     rows, columns = parse_shape(text)
     outputs, terms = (rows, columns) if trans == "N" else (columns, rows)
-    stack = (_SCAN.value,) if _SCAN.value else ()
-    arrays = random_arrays(
-        dtype, (*stack, rows, columns), (vectors, terms) if vectors > 1 else (terms,)
-    )
+    recipe = None if weights == "plain" else parse_recipe(weights)
+    a_shape = (_SCAN.value, rows, columns) if _SCAN.value else (rows, columns)
+    arrays = random_arrays(dtype, a_shape, (vectors, terms) if vectors > 1 else (terms,))
 
-    def make_arguments(key: jax.Array) -> list[jax.Array]:
+    def make_arguments(key: jax.Array) -> list[Any]:
         a, x = arrays(key)
-        return [a * terms**-0.5, x]
+        a = a * terms**-0.5
+        return [jaxops.quantize(a, recipe) if recipe else a, x]
 
-    steps, itemsize = _SCAN.value or 1, jnp.dtype(dtype).itemsize
+    operands = jax.tree.leaves(jax.eval_shape(make_arguments, jax.random.key(0)))
+    steps = _SCAN.value or 1
     return Case(
-        {"shape": text, "trans": trans, "vectors": vectors, "dtype": dtype},
+        {"shape": text, "trans": trans, "vectors": vectors, "dtype": dtype, "weights": weights},
         make_arguments,
-        steps * itemsize * (outputs + vectors) * terms,
-        steps * itemsize * vectors * outputs,
-        list(_contenders(trans, vectors)),
+        sum(operand.size * operand.dtype.itemsize for operand in operands),
+        steps * jnp.dtype(dtype).itemsize * vectors * outputs,
+        list(_contenders(dtype, recipe is None, trans, vectors)),
         steps,
     )
 
 
 def cases() -> Iterator[Case]:
-    vectors = map(int, _VECTORS.value)
-    settings = itertools.product(runner.DTYPES.value, _SHAPES.value, _TRANS.value, vectors)
-    return itertools.starmap(_case, settings)
+    settings = (runner.DTYPES.value, _WEIGHTS.value, _SHAPES.value, _TRANS.value)
+    return itertools.starmap(_case, itertools.product(*settings, map(int, _VECTORS.value)))
 
 
 if __name__ == "__main__":

@@ -31,10 +31,16 @@ _SHAPES = flags.DEFINE_list(
     "Shapes, such as 8x4096. The last axis is normalised.",
 )
 _PASSES = flags.DEFINE_list(
-    "passes", ["forward", "backward"], "Any of forward, backward, add and add_backward."
+    "passes", ["forward", "backward"], "Any of forward, backward, add, add_backward and add_fp8."
 )
 # The arrays of x's size that each pass reads and writes.
-_TRAFFIC = {"forward": (1, 1), "backward": (2, 1), "add": (2, 2), "add_backward": (4, 3)}
+_TRAFFIC = {
+    "forward": (1, 1),
+    "backward": (2, 1),
+    "add": (2, 2),
+    "add_backward": (4, 3),
+    "add_fp8": (2, 1),
+}
 flags.register_validator(
     _PASSES, lambda passes: set(passes) <= set(_TRAFFIC), f"use {list(_TRAFFIC)}"
 )
@@ -47,8 +53,15 @@ def textbook(x: jax.Array, weight: jax.Array) -> jax.Array:
     return (wide * inverse_rms * weight.astype(jnp.float32)).astype(x.dtype)
 
 
-def _textbook_add(x: jax.Array, residual: jax.Array, weight: jax.Array) -> Any:
-    return textbook(x + residual, weight), x + residual
+def _textbook_add(
+    x: jax.Array, residual: jax.Array, weight: jax.Array, out_dtype: Any = None
+) -> Any:
+    total = x + residual
+    if out_dtype is None:
+        return textbook(total, weight), total
+    y = textbook(total.astype(jnp.float32), weight)
+    scale = jnp.max(jnp.abs(y), -1, keepdims=True) / 448
+    return jaxops.Quantized((y / scale).astype(out_dtype.dtype), scale, "row"), total
 
 
 def _in_jax(
@@ -63,6 +76,9 @@ def _in_jax(
         "backward": lambda weight, x, dy: jax.vjp(norm, x, weight)[1](dy),
         "add": lambda weight, x, residual: add_norm(x, residual, weight),
         "add_backward": add_backward,
+        "add_fp8": lambda weight, x, residual: add_norm(
+            x, residual, weight, out_dtype=jaxops.Fp8()
+        ),
     }
     return with_jax(name, passes[which])
 
@@ -114,7 +130,7 @@ def cases() -> Iterator[Case]:
             {"pass": which, "shape": text, "dtype": dtype},
             random_arrays(dtype, shape[-1:], *[shape] * reads),
             reads * size + extra_read,
-            writes * size,
+            writes * size + (math.prod(shape) if which == "add_fp8" else 0),
             list(_contenders(which, shape[-1])),
         )
 

@@ -18,14 +18,22 @@ from benchmarks.cases import Case, Contender
 DTYPES = flags.DEFINE_list("dtypes", ["bfloat16"], "The dtypes to time.")
 IMPLEMENTATION: Any = flags.DEFINE_string("implementation", None, "Forces one of jaxops's.")
 _PEERS = flags.DEFINE_list(
-    "peers", None, "Besides xla, any of torch, cublas and liger. The default is all installed."
+    "peers",
+    None,
+    "Besides xla, any of numpy, torch, cublas and liger. The default is all installed.",
 )
 _REPEATS = flags.DEFINE_integer("repeats", 25, "Timed calls for each median.", lower_bound=2)
 _CACHE = flags.DEFINE_enum("cache", "cold", ["cold", "warm"], "Whether inputs are rotated.")
 _JSON = flags.DEFINE_string("json", None, "A file for the results as JSON.")
 _CSV = flags.DEFINE_string("csv", None, "A file for the results as CSV.")
 
-_PEER_PACKAGES = {"xla": "jax", "torch": "torch", "cublas": "torch", "liger": "liger_kernel"}
+_PEER_PACKAGES = {
+    "xla": "jax",
+    "numpy": "numpy",
+    "torch": "torch",
+    "cublas": "torch",
+    "liger": "liger_kernel",
+}
 flags.register_validator(
     _PEERS, lambda peers: set(peers or ()) <= set(_PEER_PACKAGES), f"use {list(_PEER_PACKAGES)}"
 )
@@ -87,11 +95,16 @@ def _relative_error(actual: Any, expected: jax.Array) -> jax.Array:
     return jnp.linalg.norm(actual - expected) / (jnp.linalg.norm(expected) + 1e-30)
 
 
+def _arrays(result: Any) -> list[Any]:
+    leaves = jax.tree.leaves(result, is_leaf=lambda leaf: isinstance(leaf, jaxops.Quantized))
+    return [leaf.dequantize() if isinstance(leaf, jaxops.Quantized) else leaf for leaf in leaves]
+
+
 def _check(case: Case, contender: Contender, arguments: Sequence[Any], expected: Any) -> None:
     """Catches a contender that computes something else. The tests check the error bounds."""
     result = contender.fn(*arguments)
     contender.wait(result)
-    pairs = zip(jax.tree.leaves(contender.to_jax(result)), jax.tree.leaves(expected), strict=True)
+    pairs = zip(_arrays(contender.to_jax(result)), _arrays(expected), strict=True)
     for actual, truth in pairs:
         if not (error := _relative_error(actual, truth)) < 0.05:
             raise AssertionError(f"{contender.name} is off by {error:.3g} on {case.label}")

@@ -34,12 +34,15 @@ class _Rotation:
     ) -> None:
         self._fn, self._wait = fn, wait
         self._arguments = itertools.cycle(copies)
-        # Holding on to results keeps the next one out of memory that is still in the cache.
-        self._results: collections.deque[Any] = collections.deque(maxlen=len(copies))
+        # On a GPU, holding on to results keeps the next one out of memory that is still in the
+        # cache. On a CPU it would only time the page faults of fresh memory.
+        held = len(copies) if jax.default_backend() == "gpu" else 0
+        self._results: collections.deque[Any] = collections.deque(maxlen=held)
 
     def __call__(self) -> None:
-        self._results.append(self._fn(*next(self._arguments)))
-        self._wait(self._results[-1])
+        result = self._fn(*next(self._arguments))
+        self._wait(result)
+        self._results.append(result)
 
 
 @functools.cache

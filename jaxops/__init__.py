@@ -1,9 +1,25 @@
 """RMSNorm, matrix-vector products and allclose for JAX, at the speed of memory."""
 
 from jaxops import testing
+from jaxops._core import ffi_library as _ffi_library
 from jaxops._core.explain import explain
+from jaxops._core.fp8 import Fp8
+from jaxops._core.quantized import Quantized
 from jaxops._ops.allclose.api import allclose
 from jaxops._ops.gemv.api import gemv
+from jaxops._ops.quantize.api import quantize
 from jaxops._ops.rms_norm.api import add_rms_norm, rms_norm
 
-__all__ = ["add_rms_norm", "allclose", "explain", "gemv", "rms_norm", "testing"]
+__all__ = [
+    "Fp8",
+    "Quantized",
+    "add_rms_norm",
+    "allclose",
+    "explain",
+    "gemv",
+    "quantize",
+    "rms_norm",
+    "testing",
+]
+
+_ffi_library.register_handlers()

@@ -1,7 +1,6 @@
 import functools
 
 import jax
-import numpy as np
 import pytest
 
 from tests.support import IMPLEMENTATIONS, ON_GPU
@@ -24,7 +23,7 @@ def run(implementation, capfd):
         traced = jax.jit(bound).trace(*args)
         if implementation == "pallas" and not ON_GPU:
             traced.lower(lowering_platforms=("cuda",))
-        results = jax.tree.map(np.asarray, traced.lower().compile()(*args))
+        results = jax.device_get(traced.lower().compile()(*args))
         assert "RACE DETECTED" not in capfd.readouterr().out
         return results
 

@@ -3,14 +3,62 @@
 import ml_dtypes
 import numpy as np
 
+from jaxops import Quantized
 from jaxops.testing import assert_max_ulp
 
 SUM_BOUND = 2.0**-18
 
 
 def exact(array):
+    if isinstance(array, Quantized):
+        return exact(array.values) * spread(exact(array.scale), array.block, array.shape)
     array = np.asarray(array)
     return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+def _block_of_each(block, shape):
+    """The row and the column of each element's block."""
+    rows, columns = np.indices((1, 1, *shape)[-2:])
+    whole = max(shape, default=0) + 1
+    named = {"tensor": (whole, whole), "row": (1, whole), "column": (whole, 1)}
+    height, width = named.get(block, block)
+    return rows // height, columns // width
+
+
+def spread(scale, block, shape):
+    """Each element's scale."""
+    spread = np.atleast_2d(scale)[..., *_block_of_each(block, shape)]
+    return spread.reshape(shape) if len(shape) < 2 else spread
+
+
+def to_fp8(values, dtype):
+    """The nearest value, with ties to the even code, found by search. It saturates."""
+    with np.errstate(invalid="ignore"):
+        sizes = exact(np.arange(128, dtype=np.uint8).view(dtype))
+        values = exact(values)
+    sizes = sizes[np.isfinite(sizes)]
+    middles = (sizes[1:] + sizes[:-1]) / 2
+    down, up = (np.searchsorted(middles, abs(values), side) for side in ("left", "right"))
+    nearest = sizes[np.where(down % 2 == 0, down, up)]
+    return np.where(np.isnan(values), np.nan, np.copysign(nearest, values))
+
+
+def check_quantized(q, x, recipe, slack=0.0):
+    """`slack` is the relative error that `x` may already have."""
+    x, largest = exact(x), float(ml_dtypes.finfo(recipe.dtype).max)
+    assert (q.shape, q.dtype, q.block) == (x.shape, recipe.dtype, recipe.block)
+    assert (q.scale.dtype, q.scale.ndim) == (recipe.scale_dtype, x.ndim)
+    sizes = np.atleast_2d(np.where(np.isfinite(x), abs(x), 0))
+    rows, columns = _block_of_each(recipe.block, x.shape)
+    amax = np.zeros((*sizes.shape[:-2], rows.max() + 1, columns.max() + 1))
+    np.maximum.at(amax, (..., rows, columns), sizes)
+    amax = amax.max(keepdims=True) if recipe.block == "tensor" else amax
+    expected = np.where(amax == 0, 1, np.maximum(amax / largest, 2.0**-126))
+    if recipe.scale_dtype != np.float32:
+        expected = 2 ** np.ceil(np.log2(expected))
+    np.testing.assert_allclose(exact(q.scale), expected.reshape(q.scale.shape), rtol=4e-7 + slack)
+    quotient = x / spread(exact(q.scale), q.block, q.shape)
+    assert_max_ulp(np.asarray(q.values), np.clip(quotient, -largest, largest), 0.5001)
 
 
 @np.errstate(all="ignore")

@@ -5,7 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 
 ON_GPU = jax.default_backend() == "gpu"
-IMPLEMENTATIONS = ("pallas", "xla")
+# On a GPU, "ffi" serves only the fp8 paths.
+KERNELS = ("pallas",) if ON_GPU else ("pallas", "ffi")
+IMPLEMENTATIONS = (*KERNELS, "xla")
+FP8S = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+# Hopper has no casts for the fnuz dtypes.
+FP8_ON_EACH = [
+    (implementation, dtype)
+    for implementation in ("pallas", "ffi", "xla")
+    for dtype in FP8S
+    if not (implementation == "pallas" and dtype.endswith("fnuz"))
+]
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -26,4 +36,4 @@ def assert_same_bits(actual, expected):
 
 def keeps_subnormals(implementation):
     """XLA flushes them on the CPU, and there it also does the interpreter's arithmetic."""
-    return ON_GPU
+    return ON_GPU or implementation == "ffi"

@@ -6,7 +6,9 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 
-type Implementation = Literal["pallas", "xla"]
+from jaxops._core.dtypes import DType
+
+type Implementation = Literal["pallas", "ffi", "xla"]
 IMPLEMENTATIONS: tuple[Implementation, ...] = get_args(Implementation.__value__)
 
 # (operands, options, platform) -> a reason, or None. Operands are abstract: shapes and dtypes.
@@ -27,6 +29,20 @@ class Kernel:
 class Choice(NamedTuple):
     implementation: Implementation
     reason: str
+
+
+def no_objection(operands: Any, options: Any, platform: str) -> None:
+    return None
+
+
+def dtype_refusal(operands: Any, options: Any, allowed: tuple[DType, ...]) -> str | None:
+    """Names the first dtype of a call that is not allowed."""
+    named = {name: each.dtype for name, each in operands._asdict().items() if each is not None}
+    for name, dtype in (named | options.dtypes).items():
+        # Scales and indices have dtypes of their own, which the API has checked.
+        if dtype not in allowed and name not in ("scale", "index"):
+            return f"{name} is {dtype}"
+    return None
 
 
 def check_implementation(implementation: object) -> None:

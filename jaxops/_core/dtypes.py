@@ -13,6 +13,9 @@ type DType = np.dtype[Any]
 
 KERNEL_FLOATS = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 FLOATS = (*KERNEL_FLOATS, jnp.dtype(jnp.float64))
+HOPPER_FP8S = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
+FP8S = (*HOPPER_FP8S, jnp.dtype(jnp.float8_e4m3fnuz), jnp.dtype(jnp.float8_e5m2fnuz))
+E8M0 = jnp.dtype(jnp.float8_e8m0fnu)
 COMPLEXES = (jnp.dtype(jnp.complex64), jnp.dtype(jnp.complex128))
 
 
@@ -38,6 +41,8 @@ def widen(array: jax.Array, dtype: DTypeLike) -> jax.Array:
         # A narrower exponent would flush float16's subnormals.
         array = lax.reduce_precision(array.astype(jnp.float32), exponent_bits=8, mantissa_bits=10)
         array = jnp.where(jnp.abs(array) >= 2.0**16, array * jnp.inf, array)
+    elif array.dtype in FP8S:
+        array = lax.optimization_barrier(array)
     return array.astype(dtype)
 
 
@@ -46,13 +51,22 @@ def _widen_jvp(dtype: DTypeLike, primals: Any, tangents: Any) -> tuple[jax.Array
     return widen(primals[0], dtype), tangents[0].astype(dtype)
 
 
-def promote(*arrays: jax.Array) -> DType:
-    """`jnp.result_type`, also under strict promotion: the ops are documented to mix dtypes."""
+def narrow(value: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Rounds to `dtype`. Fp8 saturates, where a plain cast would give NaN or infinity."""
+    if jnp.dtype(dtype) in FP8S and value.dtype != dtype:
+        largest = float(jnp.finfo(dtype).max)
+        value = jnp.minimum(jnp.maximum(value, -largest), largest)
+    return value.astype(dtype)
+
+
+def promote(*arrays: Any) -> DType:
+    """The promotion of the arrays that are not fp8, else bfloat16, also under strict promotion."""
+    wide = [array for array in arrays if array.dtype not in FP8S]
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*arrays)
+        return jnp.result_type(*wide or [jnp.bfloat16])
 
 
-def as_float_array(name: str, value: Any, allowed: tuple[DType, ...] = FLOATS) -> jax.Array:
+def as_float_array(name: str, value: Any, allowed: tuple[DType, ...] = FLOATS + FP8S) -> jax.Array:
     """Converts an argument to an array. Integers and booleans become floats, as in `jnp.mean`."""
     array = jnp.asarray(value)
     if jnp.isdtype(array.dtype, ("bool", "integral")):

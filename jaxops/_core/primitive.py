@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import AxisType
 
 from jaxops._core.choice import Choice, Implementation, Kernel, choose
+from jaxops._core.dtypes import DType
 
 
 class Options(Protocol):
@@ -21,6 +22,10 @@ class Options(Protocol):
     @property
     def core_rank(self) -> int:
         """The number of trailing axes that are more than batch axes."""
+
+    @property
+    def dtypes(self) -> dict[str, DType]:
+        """The dtypes that the operands do not show: of results, and of fp8 held as bytes."""
 
 
 class Op[OperandsT, OptionsT: Options](Primitive):

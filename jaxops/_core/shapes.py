@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._core.dtypes import arithmetic_dtype
+from jaxops._core.dtypes import arithmetic_dtype, narrow
 
 type Shape = tuple[int, ...]
 
@@ -57,4 +57,4 @@ def sum_to(cotangent: jax.Array, aval: Any) -> jax.Array:
         cotangent = jnp.sum(cotangent, axes, arithmetic_dtype(cotangent.dtype), keepdims=True)
     if not jnp.issubdtype(aval.dtype, jnp.complexfloating):
         cotangent = cotangent.real
-    return cotangent.astype(aval.dtype)
+    return narrow(cotangent, aval.dtype)

@@ -55,7 +55,7 @@ def test_explain_lists_each_call_in_order():
 
     calls = jaxops.explain(program, jnp.ones(8), jax.ShapeDtypeStruct((8, 8), "float32"), steps=3)
     assert [(call.op, call.implementation) for call in calls] == [
-        ("rms_norm", "pallas" if ON_GPU else "xla"),
+        ("rms_norm", "pallas" if ON_GPU else "ffi"),
         ("rms_norm", "xla"),
         ("gemv", "pallas"),
     ]

@@ -71,6 +71,8 @@ def test_more_than_2_to_the_31_elements():
     sums = jaxops.gemv(x, jnp.ones(rows, "bfloat16"), trans="T", out_dtype="float32", **options)
     np.testing.assert_array_equal(sums, rows - 3)
     np.testing.assert_array_equal(jaxops.rms_norm(x, **options)[-2:, -1], [1, -1])
-    np.testing.assert_array_equal(jaxops.rms_norm(x.reshape(-1, 1), **options).reshape(x.shape)[-2:, -1], [1, -1])
+    np.testing.assert_array_equal(
+        jaxops.rms_norm(x.reshape(-1, 1), **options).reshape(x.shape)[-2:, -1], [1, -1]
+    )
     dweight = jax.jit(lambda x: gradients(x, jnp.ones(length), x, eps=0, **options)[1])(x)
     np.testing.assert_allclose(dweight, rows + 1, rtol=1e-6)

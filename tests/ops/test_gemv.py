@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxops
 from tests import oracle
-from tests.support import DTYPES, assert_same_bits, full, normal
+from tests.support import DTYPES, KERNELS, assert_same_bits, full, normal
 
 
 def operands(outputs, terms, trans, dtype="float32", vectors=()):
@@ -125,7 +125,7 @@ def test_wide_and_complex_dtypes(dtype, trans):
     oracle.check_gemv(result, a, x, y, **options)
 
 
-@pytest.mark.parametrize("implementation", ["pallas"])
+@pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize("trans", "NT")
 @pytest.mark.parametrize(("dtype", "vectors"), [("float32", 1), ("float16", 2)])
 def test_long_sums_of_one_value(run, dtype, vectors, trans):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import jaxops
 from tests import oracle
-from tests.support import DTYPES, assert_same_bits, full, keeps_subnormals, normal
+from tests.support import DTYPES, KERNELS, assert_same_bits, full, keeps_subnormals, normal
 
 # Fewer threads than a warp, a warp, a block and a cluster for a row, each whole and ragged.
 SHAPES = [(1, 1), (5, 3), (37, 128), (9, 225), (6, 576), (3, 1025), (2, 3, 4096), (2, 9000)]
@@ -108,7 +108,7 @@ def test_nan_and_inf_spoil_their_own_row_only(run):
     oracle.check_rms_norm(run(jaxops.rms_norm, x), x)
 
 
-@pytest.mark.parametrize("implementation", ["pallas"])
+@pytest.mark.parametrize("implementation", KERNELS)
 @pytest.mark.parametrize("length", [40, 225, 2048])
 def test_a_row_has_the_same_bits_in_any_company(run, length):
     x = normal(0, (35, length))

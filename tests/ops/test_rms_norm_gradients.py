@@ -6,7 +6,7 @@ import pytest
 
 import jaxops
 from tests import oracle
-from tests.support import DTYPES, full, normal
+from tests.support import DTYPES, KERNELS, full, normal
 
 
 def gradients(x, weight, dy, bias=None, **options):
@@ -91,7 +91,7 @@ def test_rows_of_every_magnitude(run, eps):
     )
 
 
-@pytest.mark.parametrize("implementation", ["pallas"])
+@pytest.mark.parametrize("implementation", KERNELS)
 def test_weight_gradient_of_many_equal_rows(run):
     x, weight, dy = full((20000, 8), 1), full(8, 1), full((20000, 8), 1.1)
     oracle.check_rms_norm_gradients(x, weight, dy, dweight=run(gradients, x, weight, dy)[1])

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxops._core.chip import INTERPRETER, assume_chip, target_chip
-from jaxops._core.choice import Kernel
-from jaxops._core.dtypes import KERNEL_FLOATS
+from jaxops._core.choice import Kernel, dtype_refusal
+from jaxops._core.dtypes import HOPPER_FP8S, KERNEL_FLOATS
 
 HOPPER = (9, 0)
 
@@ -33,10 +33,8 @@ def pallas_kernel(module_name: str) -> Kernel:
             return (
                 f"it needs compute capability 9.0, and this GPU has {capability[0]}.{capability[1]}"
             )
-        for name, operand in operands._asdict().items():
-            if operand is not None and operand.dtype not in KERNEL_FLOATS:
-                return f"{name} is {operand.dtype}"
-        return module().refusal(operands, options)
+        allowed = KERNEL_FLOATS + HOPPER_FP8S
+        return dtype_refusal(operands, options, allowed) or module().refusal(operands, options)
 
     def drawback(operands: Any, options: Any, platform: str) -> str | None:
         if platform == "cpu":

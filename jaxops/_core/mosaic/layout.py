@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxops._core.chip import target_chip
+from jaxops._core.dtypes import FP8S, narrow
 from jaxops._core.mosaic import versions
 from jaxops._core.mosaic.tiling import Index, Window
 from jaxops._core.shapes import Shape, ceil_div, floor_power_of_two, round_up
@@ -60,14 +62,15 @@ def deal_row(length: int, dtype: DTypeLike, threads: int, longest_run: int = 16)
     return threads, run
 
 
-def deal_matrix(row_threads: int, column_threads: int, run: int) -> tuple[Deal, Deal]:
-    """Deals a row-major matrix so that neighbouring lanes read neighbouring columns."""
-    column_lanes = min(column_threads, LANES)
-    row_lanes = min(row_threads, LANES // column_lanes)
-    return (
-        Deal(row_threads // row_lanes, row_lanes),
-        Deal(column_threads // column_lanes, column_lanes, run),
-    )
+def deal_axes(*threads: int, run: int) -> tuple[Deal, ...]:
+    """Deals row-major axes, with this many threads each, so that neighbouring lanes are neighbours."""
+    deals: list[Deal] = []
+    free_lanes = LANES
+    for count in reversed(threads):
+        lanes = min(count, free_lanes)
+        free_lanes //= lanes
+        deals.insert(0, Deal(count // lanes, lanes, 1 if deals else run))
+    return tuple(deals)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,10 +131,17 @@ class Layout:
     def zeros(self, shape: Shape) -> jax.Array:
         return self.broadcast(jnp.float32(0), shape)
 
-    def load(self, ref: Any, selection: Selection, dtype: DTypeLike | None = None) -> jax.Array:
+    def load(
+        self,
+        ref: Any,
+        selection: Selection,
+        dtype: DTypeLike | None = None,
+        code_type: DTypeLike | None = None,
+    ) -> jax.Array:
         """Loads a selection, broadcasting wherever `ref` has size 1.
 
-        A window that is no whole number of granules ends with one that steps back.
+        A window that is no whole number of granules ends with one that steps back. With a
+        `code_type`, `ref` holds the bytes of that fp8 dtype.
         """
         windows = [
             (at, size)
@@ -141,17 +151,21 @@ class Layout:
         stretched = [axis for axis, (_, size) in enumerate(windows) if size == 1]
         kept = [axis for axis in range(len(windows)) if axis not in stretched]
         selection = [0 if size == 1 else at for at, size in zip(selection, ref.shape, strict=True)]
-        value = self.without(*stretched)._gather(ref, selection) if kept else ref[tuple(selection)]
-        value = value.astype(dtype or value.dtype)
-        if not stretched:
-            return value
-        return self.broadcast(value, self.held_shape([at.size for at, _ in windows]), kept)
+        shape = self.held_shape([at.size for at, _ in windows])
+        if kept:
+            value = self.without(*stretched)._gather(ref, selection)
+        else:
+            value, stretched = self.broadcast(ref[tuple(selection)], shape), []
+        if code_type is not None:
+            value = lax.bitcast_convert_type(value, code_type)
+        value = convert(value, dtype or value.dtype)
+        return self.broadcast(value, shape, kept) if stretched else value
 
     def store(self, ref: Any, selection: Selection, value: jax.Array) -> None:
         """Stores what `load` would give. Overlapping tiles write the same bits twice."""
         for axis, (position, window) in enumerate(_windows(selection)):
-            if len(pieces := _pieces(window, self.granules[axis])) > 1:
-                for piece, part in zip(pieces, _split(value, pieces, axis), strict=True):
+            if len(parts := pieces(window, self.granules[axis])) > 1:
+                for piece, part in zip(parts, _split(value, parts, axis), strict=True):
                     self.store(ref, _replace(selection, position, piece), part)
                 return
         if target_chip().interpreted:
@@ -169,7 +183,7 @@ class Layout:
         if window.overlap:
             return zero_first(value, jnp.where(window.steps_back, window.overlap, 0))
         if repeats := value.shape[axis] - window.size:
-            *whole, last = _split(value, _pieces(window, self.granules[axis]), axis)
+            *whole, last = _split(value, pieces(window, self.granules[axis]), axis)
             return lax.concatenate([*whole, zero_first(last, repeats)], axis)
         return value
 
@@ -189,9 +203,25 @@ class Layout:
         position, window = windows[axis]
         parts = [
             self._gather(ref, _replace(selection, position, piece), axis + 1)
-            for piece in _pieces(window, self.granules[axis])
+            for piece in pieces(window, self.granules[axis])
         ]
         return lax.concatenate(parts, axis)
+
+
+def convert(value: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Hopper widens fp8 only to float16, and joins the 16-bit dtypes only through float32."""
+    if value.dtype in FP8S and value.dtype != dtype:
+        value = value.astype(jnp.float16)
+    return value if value.dtype == dtype else value.astype(jnp.float32).astype(dtype)
+
+
+def with_registers(
+    registers: Sequence[Any], shape: Shape, mosaic_layout: Any, is_signed: bool | None = None
+) -> Any:
+    """Inside `inline_mgpu`, the array that a thread's registers are part of."""
+    zero = mgpu.c(0, registers[0].type.element_type)
+    blank = mgpu.FragmentedArray.splat(zero, shape, mosaic_layout, is_signed=is_signed)
+    return jax.tree.unflatten(jax.tree.structure(blank), registers)
 
 
 def _windows(selection: Selection) -> list[tuple[int, Window]]:
@@ -206,7 +236,8 @@ def _indices(selection: Selection) -> tuple[Any, ...]:
     return tuple(pl.ds(at.start, at.size) if isinstance(at, Window) else at for at in selection)
 
 
-def _pieces(window: Window, granule: int) -> list[Window]:
+def pieces(window: Window, granule: int) -> list[Window]:
+    """Windows of whole granules that cover a window."""
     whole = window.size // granule * granule
     if whole == window.size:
         return [window]
@@ -214,9 +245,9 @@ def _pieces(window: Window, granule: int) -> list[Window]:
     return [Window(window.start, whole), last] if whole else [last]
 
 
-def _split(value: jax.Array, pieces: Sequence[Window], axis: int) -> list[jax.Array]:
+def _split(value: jax.Array, parts: Sequence[Window], axis: int) -> list[jax.Array]:
     """Cuts a part for each piece off `value`, and one more for anything left."""
-    sizes = [piece.size for piece in pieces]
+    sizes = [piece.size for piece in parts]
     starts = [sum(sizes[:number]) for number in range(len(sizes) + 1)]
     ends = [*starts[1:], value.shape[axis]]
     return [slice_axis(value, s, e, axis) for s, e in zip(starts, ends, strict=True) if s < e]
@@ -233,7 +264,7 @@ def _store_once(ref: Any, selection: Selection, value: jax.Array) -> None:
     """Leaves the overlap between tiles to the earlier one, so any race reported is a real one."""
     overlapping = [each for each in enumerate(_windows(selection)) if each[1][1].overlap]
     if not overlapping:
-        ref[_indices(selection)] = value.astype(ref.dtype)
+        ref[_indices(selection)] = narrow(value, ref.dtype)
         return
     axis, (position, window) = overlapping[0]
 

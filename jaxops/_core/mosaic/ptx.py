@@ -6,12 +6,13 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.chip import target_chip
+from jaxops._core.mosaic.versions import input_ref_type
 
 
 def run_ptx(code: str, *arguments: Any) -> None:
     """Runs PTX in every thread. `$0`, `$1`, ... are the scalars, or the addresses of the refs."""
     is_scalar = [hasattr(each, "astype") and each.ndim == 0 for each in arguments]
-    types = [plgpu.Layout.WG_SPLAT(()) if scalar else plgpu.RefType() for scalar in is_scalar]
+    types = [plgpu.Layout.WG_SPLAT(()) if scalar else input_ref_type() for scalar in is_scalar]
 
     @plgpu.inline_mgpu(arg_types=types)
     def emit(_: Any, *values: Any) -> None:

@@ -112,21 +112,23 @@ class Team:
     def at_step(self, step: Index) -> "Team":
         return dataclasses.replace(self, _step=step, _sums_made=0)
 
-    def sum(self, value: jax.Array, layout: Layout) -> jax.Array:
-        """Gives every member the same sum of their float32 arrays."""
-        return self._send(value, layout, receivers=self.size)()
+    def reduce(self, value: jax.Array, layout: Layout, combine: Any = jnp.add) -> jax.Array:
+        """Gives every member the same sum, or other combination, of their float32 arrays."""
+        return self._send(value, layout, self.size, combine)()
 
     def sum_in_leader(
         self, value: jax.Array, layout: Layout, use: Callable[[jax.Array], None]
     ) -> None:
         """Calls `use` on the sum in the first member only."""
-        receive = self._send(value, layout, receivers=1)
+        receive = self._send(value, layout, 1, jnp.add)
         if self.size == 1:
             use(receive())
         else:
             lax.cond(self.rank == 0, lambda: use(receive()), lambda: None)
 
-    def _send(self, value: jax.Array, layout: Layout, receivers: int) -> Callable[[], jax.Array]:
+    def _send(
+        self, value: jax.Array, layout: Layout, receivers: int, combine: Any
+    ) -> Callable[[], jax.Array]:
         if self.size == 1:
             return lambda: value
         self.wait_until_all_started()
@@ -156,6 +158,6 @@ class Team:
                 wait = _RECEIVE.format(size_in_bytes=4 * self.size * value.size)
                 run_ptx(wait, self.barriers.at[turn], jnp.int32(self._step) & 1)
             load = functools.partial(plgpu.load, layout=layout.mosaic, optimized=False)
-            return functools.reduce(jnp.add, [load(place(rank)) for rank in range(self.size)])
+            return functools.reduce(combine, [load(place(rank)) for rank in range(self.size)])
 
         return receive

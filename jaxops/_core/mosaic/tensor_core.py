@@ -19,7 +19,7 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.chip import target_chip
-from jaxops._core.mosaic.layout import WARPS, Deal, Layout
+from jaxops._core.mosaic.layout import WARPS, Deal, Layout, with_registers
 
 # An m16n8k16 instruction spreads a fragment over 8 groups of 4 lanes, 4 terms a lane.
 GROUPS = 8
@@ -56,7 +56,7 @@ class TensorCoreTile:
 
     @property
     def vectors_layout(self) -> Layout:
-        return Layout.of(Deal(lanes=self.vector_lanes), self.terms, vector=self.load_length)
+        return Layout.of(Deal(lanes=self.vector_lanes), self.terms, vector=min(8, self.load_length))
 
     @property
     def product_layout(self) -> Layout:
@@ -140,5 +140,4 @@ def _thread_elements(tile: Any) -> Any:
 
 def _from_elements(registers: Any, shape: tuple[int, ...], layout: Any) -> Any:
     packed = [mgpu_utils.vector_concat(list(elements)) for elements in registers]
-    blank = mgpu.FragmentedArray.splat(mgpu.c(0, packed[0].type.element_type), shape, layout)
-    return jax.tree.unflatten(jax.tree.structure(blank), packed)
+    return with_registers(packed, shape, layout)

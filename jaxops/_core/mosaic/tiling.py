@@ -65,6 +65,15 @@ def unravel(index: Index, extents: Sequence[int]) -> list[Index]:
     return coordinates
 
 
+def ravel(coordinates: Sequence[Index], extents: Sequence[int]) -> Index:
+    """The row-major index in an array that broadcasts wherever its extent is 1."""
+    index: Index = 0
+    for coordinate, extent in zip(coordinates, extents, strict=True):
+        if extent > 1:
+            index = index * extent + coordinate
+    return index
+
+
 def share(total: int, worker: Index, workers: int) -> Index:
     """How many of `total` items a worker gets when they are dealt out in turn."""
     if total % workers == 0:

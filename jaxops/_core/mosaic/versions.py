@@ -3,17 +3,33 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops._core.dtypes import narrow
 
 
 def store(ref: Any, value: jax.Array) -> None:
     """JAX 0.12 refuses a narrow plain store, and 0.11 has no `plgpu.store`."""
+    value = narrow(value, ref.dtype)
     if value.size == 1:
-        # Mosaic stores a lone element only from a scalar.
-        while value.ndim:
-            value = value.max(axis=0)
-        ref[(0,) * len(ref.shape)] = value.astype(ref.dtype)
+        ref[(0,) * len(ref.shape)] = _as_scalar(value)
     elif hasattr(plgpu, "store"):
-        plgpu.store(ref, value.astype(ref.dtype), optimized=False)
+        plgpu.store(ref, value, optimized=False)
     else:
-        ref[...] = value.astype(ref.dtype)
+        ref[...] = value
+
+
+def _as_scalar(value: jax.Array) -> jax.Array:
+    """Mosaic stores a lone element only from a scalar, and reduces no 8-bit dtype."""
+    bits_dtype = jnp.dtype(f"uint{8 * value.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(value, bits_dtype).astype(jnp.uint32)
+    while bits.ndim:
+        bits = bits.max(axis=0)
+    return lax.bitcast_convert_type(bits.astype(bits_dtype), value.dtype)
+
+
+def input_ref_type() -> Any:
+    """JAX 0.12 lets `inline_mgpu` take a kernel's input only with a promise not to write to it."""
+    return plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})

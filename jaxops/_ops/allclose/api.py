@@ -6,17 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops._core.choice import Implementation, check_implementation
+from jaxops._core.quantized import Quantized, as_plain
 from jaxops._core.shapes import with_rank
 from jaxops._ops.allclose.primitive import allclose_p
 from jaxops._ops.allclose.signature import DEFAULT_ATOL, DEFAULT_RTOL, Operands, Options
 
 
 def allclose(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: ArrayLike | Quantized,
+    b: ArrayLike | Quantized,
     rtol: ArrayLike = DEFAULT_RTOL,
     atol: ArrayLike = DEFAULT_ATOL,
     equal_nan: bool = False,
@@ -30,8 +32,8 @@ def allclose(
     without equalling it. The kernels stop early at a mismatch.
 
     Args:
-      a: An array of any dtype.
-      b: An array of any dtype that broadcasts against `a`.
+      a: An array of any dtype, or a `Quantized`.
+      b: Like `a`, and broadcasts against it.
       rtol: The tolerance relative to `b`. It may be traced.
       atol: The absolute tolerance. It may be traced.
       equal_nan: Whether two NaNs are close.
@@ -73,7 +75,7 @@ def _tolerance(value: Any) -> Any:
 
 def _host_array(value: Any) -> Any:
     """Keeps Python and NumPy values in 64 bits, except for scalars that float32 holds exactly."""
-    if isinstance(value, jax.Array):
+    if isinstance(value, jax.Array | Quantized):
         return value
     if isinstance(value, list | tuple) and any(
         isinstance(v, jax.Array) for v in jax.tree.leaves(value)
@@ -96,6 +98,7 @@ def _allclose(
     a: Any, b: Any, rtol: Any, atol: Any, equal_nan: bool, implementation: Implementation | None
 ) -> jax.Array:
     check_implementation(implementation)
+    a, b = (as_plain(lax.stop_gradient(each)) for each in (a, b))
     operands = jax.tree.map(jnp.asarray, Operands(a, b, rtol, atol))
     named = {name: array for name, array in operands._asdict().items() if array is not None}
     for name in named.keys() & {"rtol", "atol"}:

@@ -14,12 +14,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.chip import target_chip
 from jaxops._core.mosaic.launch import launch
-from jaxops._core.mosaic.layout import THREADS, VECTOR_BYTES, Deal, Layout, deal_matrix, widest_run
+from jaxops._core.mosaic.layout import THREADS, VECTOR_BYTES, Deal, Layout, deal_axes, widest_run
 from jaxops._core.mosaic.occupancy import fitting_teams
 from jaxops._core.mosaic.team import LARGEST_TEAM, Team
 from jaxops._core.mosaic.tiling import Index, Tiles, Window, share
 from jaxops._core.shapes import Shape, ceil_div, floor_power_of_two, full_shape, merge_axes
-from jaxops._ops.allclose import math
+from jaxops._ops.allclose import batches, math
 from jaxops._ops.allclose.signature import Operands, Options
 
 # Looking for another block's mismatch at every step cost 5%; at every sixteenth, nothing.
@@ -37,21 +37,7 @@ class Plan:
     team_size: int
 
 
-def _split_shapes(operands: Operands, options: Options) -> tuple[list[Shape], list[Shape]]:
-    """The merged batch axes and compared axes: first of the whole, then of each operand."""
-    shapes = [full_shape(operands), *(array.shape for array in jax.tree.leaves(operands))]
-    batch_rank = len(shapes[0]) - options.core_rank
-    return (
-        merge_axes([shape[:batch_rank] for shape in shapes]),
-        merge_axes([shape[batch_rank:] for shape in shapes]),
-    )
-
-
-def refusal(operands: Operands, options: Options) -> str | None:
-    _, (compared, *_) = _split_shapes(operands, options)
-    if len(compared) > 1:
-        return "an operand is neither a scalar nor the size of the others"
-    return None
+refusal = batches.refusal
 
 
 def drawback(operands: Operands, options: Options) -> str | None:
@@ -62,7 +48,7 @@ def plan(verdicts: int, length: int, streams: list[jax.Array]) -> Plan:
     widest = max((each.dtype for each in streams), key=lambda dtype: dtype.itemsize)
     # A lone array is aligned whatever its length. Its last few elements are checked singly.
     run = widest_run(floor_power_of_two(length) if verdicts == 1 else length, widest)
-    _, deal = deal_matrix(1, min(THREADS, floor_power_of_two(length // run)), run)
+    (deal,) = deal_axes(min(THREADS, floor_power_of_two(length // run)), run=run)
     granules = length // deal.granule
     wanted = max(1, 8 * VECTOR_BYTES // (run * widest.itemsize * len(streams)))
 
@@ -82,11 +68,9 @@ def plan(verdicts: int, length: int, streams: list[jax.Array]) -> Plan:
 
 
 def run(operands: Operands, options: Options) -> list[jax.Array]:
-    arrays, tree = jax.tree.flatten(operands)
-    (batch, *batches), (compared, *lengths) = _split_shapes(operands, options)
-    length = prod(compared)
-    flat = [a.reshape(*b, prod(n)) for a, b, n in zip(arrays, batches, lengths, strict=True)]
-    chosen = plan(prod(batch), length, [array for array in flat if array.shape[-1] == length])
+    flat = batches.flatten(operands, options)
+    *batch, length = full_shape(flat)
+    chosen = plan(prod(batch), length, [a for a in jax.tree.leaves(flat) if a.shape[-1] == length])
     tiles, workers = chosen.tiles, chosen.teams * chosen.team_size
     is_close = functools.partial(math.is_close, equal_nan=options.equal_nan)
     # The interpreter has no semaphores. They only save time, so the verdict is the same.
@@ -139,11 +123,10 @@ def run(operands: Operands, options: Options) -> list[jax.Array]:
     verdicts = launch(
         "allclose",
         body,
-        tree.unflatten(flat),
+        flat,
         jax.ShapeDtypeStruct((*batch, chosen.teams), bool),
         grid=(*batch, chosen.teams),
         team_size=chosen.team_size,
         swapped_shape=(1,),
     )
-    shape = full_shape(operands)
-    return [verdicts.all(axis=-1).reshape(shape[: len(shape) - options.core_rank])]
+    return [verdicts.all(axis=-1).reshape(batches.verdict_shape(operands, options))]

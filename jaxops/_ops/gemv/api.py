@@ -1,6 +1,8 @@
 """`gemv`: argument checks, and the call of the primitive."""
 
+import dataclasses
 import functools
+from math import prod
 from typing import Any, Literal
 
 import jax
@@ -11,13 +13,17 @@ from jaxops._core.choice import Implementation, check_implementation
 from jaxops._core.dtypes import (
     COMPLEXES,
     FLOATS,
+    FP8S,
     DType,
     arithmetic_dtype,
     as_float_array,
     check_dtype,
     promote,
 )
-from jaxops._core.shapes import with_rank
+from jaxops._core.fp8 import unpack_scale
+from jaxops._core.quantized import Quantized, as_plain, unpack
+from jaxops._core.shapes import Shape, with_rank
+from jaxops._ops.gemv import math
 from jaxops._ops.gemv.primitive import gemv_p
 from jaxops._ops.gemv.signature import Operands, Options
 
@@ -25,13 +31,14 @@ _DTYPES = FLOATS + COMPLEXES
 
 
 def gemv(
-    a: ArrayLike,
-    x: ArrayLike,
+    a: ArrayLike | Quantized,
+    x: ArrayLike | Quantized,
     y: ArrayLike | None = None,
     *,
     alpha: ArrayLike = 1.0,
     beta: ArrayLike = 1.0,
     trans: Literal["N", "T", "C"] = "N",
+    index: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
@@ -42,13 +49,15 @@ def gemv(
     `alpha == 0` ignores `a` and `x`, NaNs included. Leading axes of all five broadcast.
 
     Args:
-      a: Matrices, `(..., m, n)`.
+      a: Matrices, `(..., m, n)`, plain or `Quantized`.
       x: Vectors, `(..., n)`, or `(..., m)` when `a` is transposed.
       y: Vectors to add, such as a bias.
       alpha: A scalar, or one for each batch entry.
       beta: Like `alpha`.
       trans: `op(a)` is `a` for "N", its transpose for "T" and its conjugate transpose for "C".
-      out_dtype: The default is the promotion of `a`, `x` and `y`.
+      index: Integers, traced or not. The result is `gemv(a[index], ...)`, without the copy.
+      out_dtype: The default is the promotion of those of `a`, `x` and `y` that are not fp8, or
+        bfloat16.
       implementation: Forces one implementation. See `jaxops.explain`.
 
     Example:
@@ -63,40 +72,93 @@ def gemv(
         y,
         None if type(alpha) in (float, int) and alpha == 1 else alpha,
         None if y is None or (type(beta) in (float, int) and beta == 1) else beta,
+        index,
         (trans, out_dtype, implementation),
     )
 
 
-@functools.partial(jax.jit, static_argnums=5)
-def _gemv(a: Any, x: Any, y: Any, alpha: Any, beta: Any, settings: Any) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=6)
+def _gemv(a: Any, x: Any, y: Any, alpha: Any, beta: Any, index: Any, settings: Any) -> jax.Array:
     trans, out_dtype, implementation = settings
     check_implementation(implementation)
     if trans not in ("N", "T", "C"):
         raise ValueError(f"trans={trans!r} is unknown; use 'N', 'T' or 'C'.")
     a, x, y, alpha, beta = (
-        None if value is None else as_float_array(name, value, _DTYPES)
-        for name, value in zip(Operands._fields, (a, x, y, alpha, beta), strict=True)
+        value
+        if value is None or isinstance(value, Quantized)
+        else as_float_array(name, value, _DTYPES + FP8S)
+        for name, value in zip(Operands._fields, (a, x, as_plain(y), alpha, beta), strict=False)
     )
-    batch_rank = _check_shapes(Operands(a, x, y, alpha, beta), trans)
+    index = None if index is None else _as_index(index, a.shape)
+    batch_rank = _check_shapes(Operands(a, x, y, alpha, beta, index=index), trans)
     arrays = [array for array in (a, x, y) if array is not None]
     out_dtype = _result_dtype(out_dtype, arrays, [f for f in (alpha, beta) if f is not None])
     wide = arithmetic_dtype(out_dtype, *(array.dtype for array in arrays))
+    conjugate = trans == "C" and a.dtype in COMPLEXES
+    options = Options(trans != "N", conjugate, out_dtype, indexed=index is not None)
 
-    def as_factor(factor: jax.Array) -> jax.Array:
-        return with_rank(factor.astype(wide)[..., None], batch_rank + 1)
-
-    operands = Operands(
-        with_rank(a, batch_rank + 2),
-        *jax.tree.map(lambda vector: with_rank(vector, batch_rank + 1), (x, y)),
-        *jax.tree.map(as_factor, (alpha, beta)),
+    alpha, beta = jax.tree.map(lambda factor: factor.astype(wide)[..., None], (alpha, beta))
+    if x.dtype in FP8S:
+        x, alpha = _widen_vectors(x, alpha, a.dtype, wide)
+    scale = None
+    if isinstance(a, Quantized):
+        options = dataclasses.replace(options, code_type=a.dtype, block=a.block)
+        a, scale = unpack(a)
+    if index is not None:
+        a, scale, index = _as_one_stack(a, scale, index)
+    matrix = jax.tree.map(lambda m: with_rank(m, batch_rank + options.core_rank), (a, scale))
+    x, y, alpha, beta, index = jax.tree.map(
+        lambda v: with_rank(v, batch_rank + 1), (x, y, alpha, beta, index)
     )
-    options = Options(trans != "N", trans == "C" and jnp.iscomplexobj(a), out_dtype)
+    operands = Operands(matrix[0], x, y, alpha, beta, matrix[1], index)
     return gemv_p(operands, options, implementation)[0]
+
+
+def _as_index(value: Any, a_shape: Shape) -> jax.Array:
+    index = jnp.asarray(value)
+    if not jnp.issubdtype(index.dtype, jnp.integer):
+        raise TypeError(f"index is {index.dtype}; use an integer or an array of integers.")
+    if len(a_shape) < 3 or a_shape[0] == 0:
+        raise ValueError(f"a has shape {a_shape}; index needs a stack of matrices, (k, ..., m, n).")
+    if index.dtype.itemsize >= 4 and index.dtype != jnp.int32:
+        index = jnp.clip(index, -a_shape[0] if index.dtype == jnp.int64 else 0, a_shape[0])
+    return index.astype(jnp.int32)
+
+
+def _as_one_stack(a: jax.Array, scale: Any, index: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
+    """Makes all leading axes of `a` one, and has the index pick each matrix of `a[index]`."""
+    size, *inner = a.shape[:-2]
+    if scale is not None and prod(scale.shape[:-2]) > 1:
+        scale = jnp.broadcast_to(scale, (*a.shape[:-2], *scale.shape[-2:]))
+    if inner:
+        first = jnp.expand_dims(
+            math.position_in_stack(index, size) * prod(inner), range(-len(inner), 0)
+        )
+        index = first + with_rank(
+            jnp.arange(prod(inner), dtype=jnp.int32).reshape(inner), first.ndim
+        )
+    a, scale = jax.tree.map(lambda m: m.reshape(prod(m.shape[:-2]), *m.shape[-2:]), (a, scale))
+    return a, scale, index[..., None]
+
+
+def _widen_vectors(x: Any, alpha: Any, a_dtype: DType, wide: DType) -> tuple[jax.Array, Any]:
+    """Gives fp8 vectors a dtype that the tensor cores take. A vector's scale joins alpha."""
+    if isinstance(x, Quantized):
+        scale = unpack(x)[1]
+        if x.block not in ("tensor", "row"):
+            return x.dequantize(), alpha
+        scale = unpack_scale(scale).astype(wide)
+        rank = scale.ndim if alpha is None else max(scale.ndim, alpha.ndim)
+        x, alpha = (
+            x.values,
+            math.scale(None if alpha is None else with_rank(alpha, rank), with_rank(scale, rank)),
+        )
+    return x.astype(jnp.float16 if a_dtype == jnp.float16 else jnp.bfloat16), alpha
 
 
 def _check_shapes(operands: Operands, trans: str) -> int:
     """Returns the number of batch axes."""
-    a, x, y, _, _ = operands
+    a, x, y, alpha, beta, _, index = operands
     if a.ndim < 2:
         raise ValueError(f"a has shape {a.shape}; gemv needs a matrix, (..., m, n).")
     outputs, terms = a.shape[-2:] if trans == "N" else a.shape[:-3:-1]
@@ -106,12 +168,9 @@ def _check_shapes(operands: Operands, trans: str) -> int:
                 f"{name} has shape {vector.shape}, but a has shape {a.shape} and trans={trans!r}, "
                 f"so {name} must have shape (..., {length})."
             )
-    core_ranks = {"a": 2, "x": 1, "y": 1, "alpha": 0, "beta": 0}
-    batches = {
-        name: array.shape[: array.ndim - core_ranks[name]]
-        for name, array in operands._asdict().items()
-        if array is not None
-    }
+    batches = {"a": a.shape[:-2]} if index is None else {"a[index]": index.shape + a.shape[1:-2]}
+    batches |= {name: v.shape[:-1] for name, v in (("x", x), ("y", y)) if v is not None}
+    batches |= {name: f.shape for name, f in (("alpha", alpha), ("beta", beta)) if f is not None}
     try:
         return len(jnp.broadcast_shapes(*batches.values()))
     except ValueError:
@@ -122,7 +181,7 @@ def _check_shapes(operands: Operands, trans: str) -> int:
 
 
 def _result_dtype(requested: Any, arrays: list[jax.Array], factors: list[jax.Array]) -> DType:
-    is_complex = any(map(jnp.iscomplexobj, arrays + factors))
+    is_complex = any(each.dtype in COMPLEXES for each in arrays + factors)
     if requested is not None:
         name = "out_dtype for complex operands" if is_complex else "out_dtype"
         return check_dtype(name, requested, COMPLEXES if is_complex else _DTYPES)

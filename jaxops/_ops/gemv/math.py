@@ -1,4 +1,4 @@
-"""The last step of gemv, for the reference and the Pallas kernels alike."""
+"""The steps around the product, for the reference and the Pallas kernels alike."""
 
 import jax
 import jax.numpy as jnp
@@ -16,3 +16,8 @@ def combine(
 ) -> jax.Array:
     result = scale(alpha, product)
     return result if y is None else result + scale(beta, y)
+
+
+def position_in_stack(index: jax.Array, size: int) -> jax.Array:
+    """As in `a[index]`, a negative index counts from the end, and one out of range is clamped."""
+    return jnp.minimum(jnp.maximum(jnp.where(index < 0, index + size, index), 0), size - 1)

@@ -14,10 +14,14 @@ from jaxops._core.dtypes import arithmetic_dtype
 from jaxops._core.mosaic.kernel import pallas_kernel
 from jaxops._core.primitive import Op
 from jaxops._core.shapes import broadcast_axes, sum_to
-from jaxops._ops.gemv import math, reference
+from jaxops._ops.gemv import ffi, math, reference
 from jaxops._ops.gemv.signature import Operands, Options
 
-gemv_p = Op("gemv", reference.gemv, {"pallas": pallas_kernel("jaxops._ops.gemv.pallas.batches")})
+gemv_p = Op(
+    "gemv",
+    reference.gemv,
+    {"pallas": pallas_kernel("jaxops._ops.gemv.pallas.entry"), "ffi": ffi.kernel},
+)
 
 
 @gemv_p.define_jvp
@@ -25,24 +29,27 @@ def _jvp(
     operands: Operands, tangents: Operands, options: Options, implementation: Implementation | None
 ) -> Any:
     (result,) = gemv_p(operands, options, implementation)
-    a, x, y, alpha, beta = operands
     wide = arithmetic_dtype(result.dtype, *(each.dtype for each in jax.tree.leaves(operands)))
+    without_y = operands._replace(y=None, beta=None)
 
-    def product(a: jax.Array, x: jax.Array, alpha: Any, dtype: Any = result.dtype) -> jax.Array:
-        changed = dataclasses.replace(options, out_dtype=dtype)
-        return gemv_p(Operands(a, x, None, alpha, None), changed, implementation)[0].astype(wide)
+    def product(operands: Operands, **changes: Any) -> jax.Array:
+        changed = dataclasses.replace(options, **changes)
+        return gemv_p(operands, changed, implementation)[0].astype(wide)
 
     terms = []
     if tangents.a is not None:
-        terms.append(product(tangents.a, x, alpha))
+        da = reference.pick(tangents.a, operands.index)
+        terms.append(product(without_y._replace(a=da, index=None), indexed=False))
     if tangents.x is not None:
-        terms.append(product(a, tangents.x, alpha))
+        terms.append(product(without_y._replace(x=tangents.x)))
     if tangents.y is not None:
-        terms.append(tangents.y.astype(wide) * (1 if beta is None else beta.astype(wide)))
+        beta = 1 if operands.beta is None else operands.beta.astype(wide)
+        terms.append(tangents.y.astype(wide) * beta)
     if tangents.alpha is not None:
-        terms.append(tangents.alpha.astype(wide) * product(a, x, None, wide))
+        unscaled = product(without_y._replace(alpha=None), out_dtype=wide)
+        terms.append(tangents.alpha.astype(wide) * unscaled)
     if tangents.beta is not None:
-        terms.append(tangents.beta.astype(wide) * y.astype(wide))
+        terms.append(tangents.beta.astype(wide) * operands.y.astype(wide))
     tangent = functools.reduce(jnp.add, terms).astype(result.dtype)
     return [result], [jnp.broadcast_to(tangent, result.shape)]
 
@@ -52,8 +59,9 @@ def _transpose(
     cotangents: Any, operands: Operands, options: Options, implementation: Implementation | None
 ) -> Operands:
     (cotangent,) = cotangents
-    a, x, y, alpha, beta = operands
-    if ad.is_undefined_primal(alpha) or ad.is_undefined_primal(beta):
+    a, x, y, alpha, beta, _, _ = operands
+    is_linear = ad.is_undefined_primal
+    if is_linear(alpha) or is_linear(beta) or (is_linear(a) and options.indexed):
         return gemv_p.reference_transpose(cotangents, operands, options, implementation)
     wide = arithmetic_dtype(cotangent.dtype)
 
@@ -61,23 +69,25 @@ def _transpose(
         return math.scale(None if factor is None else factor.astype(wide), cotangent.astype(wide))
 
     da = dx = dy = None
-    if ad.is_undefined_primal(y):
+    if is_linear(y):
         dy = sum_to(scaled(beta), y.aval)
-    if ad.is_undefined_primal(a):
+    if is_linear(a):
         da = _outer_product(
             cotangent if alpha is None else scaled(alpha), x, alpha, a.aval, options
         )
-    if ad.is_undefined_primal(x):
+    if is_linear(x):
         # Where a sum or a real part is still to come, the product stays wide.
         finished = x.aval.shape[:-1] == cotangent.shape[:-1] and (
             jnp.iscomplexobj(cotangent) == jnp.issubdtype(x.aval.dtype, jnp.complexfloating)
         )
-        flipped = Options(
-            not options.transpose, options.conjugate, x.aval.dtype if finished else wide
+        flipped = dataclasses.replace(
+            options, transpose=not options.transpose, out_dtype=x.aval.dtype if finished else wide
         )
-        (product,) = gemv_p(Operands(a, cotangent, None, alpha, None), flipped, implementation)
+        (product,) = gemv_p(
+            operands._replace(x=cotangent, y=None, beta=None), flipped, implementation
+        )
         dx = sum_to(product, x.aval)
-    return Operands(da, dx, dy, None, None)
+    return Operands(da, dx, dy)
 
 
 def _outer_product(
@@ -97,13 +107,6 @@ def _outer_product(
         ((shared, shared), (batch, batch)),
         precision=lax.Precision.HIGHEST,
         preferred_element_type=wide,
-        out_sharding=a_type.sharding.update(
-            spec=jax.P(
-                *(part for axis, part in enumerate(a_type.sharding.spec) if axis not in shared)
-            )
-        )
-        if a_type.sharding.mesh.explicit_axes
-        else None,
     )
     gradient = jnp.expand_dims(gradient, shared)
     return sum_to(gradient.conj() if options.conjugate else gradient, a_type)

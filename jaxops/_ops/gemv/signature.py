@@ -4,21 +4,25 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from jaxops._core.dtypes import DType
+from jaxops._core.fp8 import Block
 
 MOST_VECTORS = 16
 
 
 class Operands(NamedTuple):
-    """After the batch axes `a` has two axes, the vectors one, and the scalars one of size 1.
+    """After the batch axes `a` and `scale` have two axes, and the others one, of size 1 for scalars.
 
-    An absent `alpha` or `beta` is 1.
+    An absent `alpha` or `beta` is 1. With a `scale`, `a` holds bytes. With an `index`, `a` and
+    `scale` have a third axis before their two, from which it picks.
     """
 
     a: Any
     x: Any
-    y: Any
-    alpha: Any
-    beta: Any
+    y: Any = None
+    alpha: Any = None
+    beta: Any = None
+    scale: Any = None
+    index: Any = None  # type: ignore[assignment]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +30,14 @@ class Options:
     transpose: bool
     conjugate: bool
     out_dtype: DType
+    code_type: DType | None = None
+    block: Block = "tensor"
+    indexed: bool = False
 
     @property
     def core_rank(self) -> int:
-        return 2
+        return 2 + self.indexed
+
+    @property
+    def dtypes(self) -> dict[str, DType]:
+        return {"the result": self.out_dtype} | ({"a": self.code_type} if self.code_type else {})

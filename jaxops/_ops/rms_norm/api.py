@@ -1,5 +1,6 @@
 """`rms_norm` and `add_rms_norm`: argument checks, and the call of the primitive."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
@@ -11,23 +12,26 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.choice import Implementation, check_implementation
-from jaxops._core.dtypes import FLOATS, arithmetic_dtype, as_float_array, check_dtype
+from jaxops._core.dtypes import FLOATS, FP8S, arithmetic_dtype, as_float_array, check_dtype
+from jaxops._core.fp8 import Fp8, row_group
+from jaxops._core.quantized import Quantized, as_plain, pack, refuse_gradient
+from jaxops._ops.quantize.api import quantize
 from jaxops._core.shapes import Shape, with_rank
 from jaxops._ops.rms_norm.primitive import rms_norm_p
 from jaxops._ops.rms_norm.signature import Operands, Options
 
 
 def rms_norm(
-    x: ArrayLike,
+    x: ArrayLike | Quantized,
     weight: ArrayLike | None = None,
     *,
     axis: int | Sequence[int] | None = None,
     eps: float = 1e-6,
     bias: ArrayLike | None = None,
     weight_offset: float = 0.0,
-    out_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | Fp8 | None = None,
     implementation: Implementation | None = None,
-) -> jax.Array:
+) -> Any:
     """Computes `x / sqrt(mean(x**2, axis) + eps) * (weight + weight_offset) + bias`.
 
     The arithmetic is float32 or wider, and the result is rounded once: it is within 0.51 ULP in
@@ -40,7 +44,8 @@ def rms_norm(
       eps: A non-negative Python number.
       bias: Shaped like `weight`.
       weight_offset: A Python number. Gemma's `1 + weight` is `weight_offset=1`.
-      out_dtype: The default is the dtype of `x`.
+      out_dtype: The default is the dtype of `x`, or bfloat16 for a `Quantized`. A plain fp8 dtype
+        saturates, and an `Fp8` recipe gives a `Quantized`.
       implementation: Forces one implementation. See `jaxops.explain`.
 
     Example:
@@ -52,7 +57,7 @@ def rms_norm(
 
 
 def add_rms_norm(
-    x: ArrayLike,
+    x: ArrayLike | Quantized,
     residual: ArrayLike,
     weight: ArrayLike | None = None,
     *,
@@ -60,9 +65,9 @@ def add_rms_norm(
     eps: float = 1e-6,
     bias: ArrayLike | None = None,
     weight_offset: float = 0.0,
-    out_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | Fp8 | None = None,
     implementation: Implementation | None = None,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Any, jax.Array]:
     """Computes `(rms_norm(x + residual, ...), x + residual)` in one pass.
 
     The sum is rounded to its dtype before it is normalised. The norm has the dtype of `x` by
@@ -109,12 +114,13 @@ def _number(name: str, value: Any) -> float:
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def _rms_norm(x: Any, residual: Any, weight: Any, bias: Any, settings: Any) -> list[jax.Array]:
+def _rms_norm(x: Any, residual: Any, weight: Any, bias: Any, settings: Any) -> list[Any]:
     axis, eps, weight_offset, out_dtype, implementation = settings
     check_implementation(implementation)
-    x = as_float_array("x", x)
+    default_dtype = jnp.dtype(jnp.bfloat16) if isinstance(x, Quantized) else None
+    x = as_float_array("x", as_plain(x))
     if residual is not None:
-        residual = as_float_array("residual", residual)
+        residual = as_float_array("residual", as_plain(residual))
         if residual.shape != x.shape:
             raise ValueError(
                 f"residual has shape {residual.shape} and x has {x.shape}; make them equal."
@@ -132,13 +138,32 @@ def _rms_norm(x: Any, residual: Any, weight: Any, bias: Any, settings: Any) -> l
         None if value is None else _parameter(name, value, x.shape, axes, axis is not None)
         for name, value in (("weight", weight), ("bias", bias))
     )
-    options = Options(
-        axes,
-        float(np.float32(eps)),
-        float(np.float32(weight_offset)),
-        x.dtype if out_dtype is None else check_dtype("out_dtype", out_dtype, FLOATS),
+    operands = Operands(x, residual, weight, bias)
+    options = Options(axes, float(np.float32(eps)), float(np.float32(weight_offset)), x.dtype)
+    if isinstance(out_dtype, Fp8):
+        return _quantized_norm(operands, options, out_dtype, implementation)
+    out_dtype = (default_dtype or x.dtype) if out_dtype is None else out_dtype
+    options = dataclasses.replace(
+        options, out_dtype=check_dtype("out_dtype", out_dtype, FLOATS + FP8S)
     )
-    return rms_norm_p(Operands(x, residual, weight, bias), options, implementation)
+    if options.out_dtype in FP8S:
+        operands = refuse_gradient(operands)
+    return rms_norm_p(operands, options, implementation)
+
+
+def _quantized_norm(
+    operands: Operands, options: Options, recipe: Fp8, implementation: Implementation | None
+) -> list[Any]:
+    operands, shape = refuse_gradient(operands), operands.x.shape
+    options = dataclasses.replace(options, out_dtype=jnp.dtype(jnp.float32))
+    group = row_group(recipe.block, shape)
+    if not group or -1 not in options.axes or (len(options.axes) > 1 and recipe.block == "row"):
+        # A scale that spans rows, or a part of one, needs a pass of its own.
+        y, *total = rms_norm_p(operands, options, implementation)
+        return [quantize(y, recipe, implementation=implementation), *total]
+    fused = dataclasses.replace(options, recipe=recipe)
+    codes, scale, *total = rms_norm_p(operands, fused, implementation)
+    return [pack(codes, scale, recipe.block, recipe.dtype), *total]
 
 
 def _normalised_axes(axis: int | tuple[int, ...] | None, shape: Shape) -> tuple[int, ...]:

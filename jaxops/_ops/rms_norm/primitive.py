@@ -10,7 +10,7 @@ from jaxops._core.dtypes import DType, arithmetic_dtype
 from jaxops._core.mosaic.kernel import pallas_kernel
 from jaxops._core.primitive import Op
 from jaxops._core.shapes import broadcast_axes, sum_to
-from jaxops._ops.rms_norm import reference
+from jaxops._ops.rms_norm import ffi, reference
 from jaxops._ops.rms_norm.signature import (
     BackwardOperands,
     BackwardOptions,
@@ -22,13 +22,13 @@ from jaxops._ops.rms_norm.signature import (
 rms_norm_p = Op(
     "rms_norm",
     reference.forward,
-    {"pallas": pallas_kernel("jaxops._ops.rms_norm.pallas.forward")},
+    {"pallas": pallas_kernel("jaxops._ops.rms_norm.pallas.forward"), "ffi": ffi.forward_kernel},
 )
 tangent_p = Op("rms_norm_tangent", reference.tangent, {})
 backward_p = Op(
     "rms_norm_backward",
     reference.backward,
-    {"pallas": pallas_kernel("jaxops._ops.rms_norm.pallas.backward")},
+    {"pallas": pallas_kernel("jaxops._ops.rms_norm.pallas.backward"), "ffi": ffi.backward_kernel},
 )
 
 

@@ -9,7 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._core.dtypes import DType, arithmetic_dtype, promote, widen
+from jaxops._core.dtypes import DType, arithmetic_dtype, narrow, widen
+from jaxops._core.shapes import full_shape
+from jaxops._ops.quantize.reference import quantize
+from jaxops._ops.quantize.signature import Operands as QuantizeOperands
+from jaxops._ops.quantize.signature import Options as QuantizeOptions
 from jaxops._ops.rms_norm import math
 from jaxops._ops.rms_norm.signature import (
     BackwardOperands,
@@ -42,15 +46,17 @@ class _Rows:
 
 def forward(operands: Operands, options: Options) -> list[jax.Array]:
     x, residual, weight, bias = _widen_all(operands, options)
-    stored = operands.x.dtype
     sums = []
     if residual is not None:
-        stored = promote(operands.x, operands.residual)
-        sums.append((x + residual).astype(stored))
+        sums.append((x + residual).astype(operands.sum_dtype))
         x = widen(sums[0], x.dtype)
-    unit = _normalise(_Rows.of(x, options), x, stored, options.eps).unit
-    y = math.affine(unit, weight, bias, options.weight_offset).astype(options.out_dtype)
-    return [y, *(_broadcast_like(total, y) for total in sums)]
+    unit = _normalise(_Rows.of(x, options), x, operands.sum_dtype, options.eps).unit
+    y = math.affine(unit, weight, bias, options.weight_offset)
+    results = [narrow(y, options.out_dtype)]
+    if options.recipe:
+        codes, scale = quantize(QuantizeOperands(y[None], None), QuantizeOptions(options.recipe, 2))
+        results = [codes[0], scale[0]]
+    return [*results, *(jnp.broadcast_to(total, y.shape) for total in sums)]
 
 
 def tangent(operands: TangentOperands, options: Options) -> list[jax.Array]:
@@ -67,23 +73,25 @@ def tangent(operands: TangentOperands, options: Options) -> list[jax.Array]:
     if dweight is not None:
         terms.append(normalised.unit * dweight)
     dy = functools.reduce(jnp.add, terms).astype(options.out_dtype)
-    everything = _everything(operands)
-    return [_broadcast_like(value, everything) for value in (dy, dsum.astype(operands.x.dtype))]
+    return [
+        jnp.broadcast_to(each, full_shape(operands))
+        for each in (dy, narrow(dsum, operands.x.dtype))
+    ]
 
 
 def backward(operands: BackwardOperands, options: BackwardOptions) -> list[jax.Array]:
     norm = options.norm
     x, weight, dy, dsum = _widen_all(operands, norm)
-    dy = _broadcast_like(dy, _everything(operands))
+    dy = jnp.broadcast_to(dy, full_shape(operands))
     rows = _Rows.of(x, norm)
     normalised = _normalise(rows, x, operands.x.dtype, norm.eps)
     dx = math.apply_jacobian(rows, normalised, math.apply_gain(dy, weight, norm.weight_offset))
     if dsum is not None:
         dx = dx + dsum
-    gradients = [dx.astype(dtype) for dtype in options.input_dtypes]
+    gradients = [narrow(dx, dtype) for dtype in options.input_dtypes]
     for terms, dtype in ((dy * normalised.unit, options.weight_dtype), (dy, options.bias_dtype)):
         if dtype is not None:
-            gradients.append(jnp.sum(terms, options.summed_axes, keepdims=True).astype(dtype))
+            gradients.append(narrow(jnp.sum(terms, options.summed_axes, keepdims=True), dtype))
     return gradients
 
 
@@ -92,25 +100,13 @@ def _widen_all[T](operands: T, options: Options) -> T:
     return jax.tree.map(lambda array: widen(array, dtype), operands)
 
 
-def _everything(operands: Any) -> jax.Array:
-    """Zeros with the shape and the sharding that all operands broadcast to."""
-    zeros = (jnp.zeros_like(array, bool) for array in jax.tree.leaves(operands))
-    return functools.reduce(jnp.logical_or, zeros)
-
-
-def _broadcast_like(value: jax.Array, like: jax.Array) -> jax.Array:
-    if value.shape == like.shape:
-        return value
-    return jnp.where(jnp.zeros_like(like, bool), jnp.zeros((), value.dtype), value)
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 2, 3))
-def _normalise(rows: _Rows, x: jax.Array, stored: DType, eps: float) -> math.Normalised:
+def _normalise(rows: _Rows, x: jax.Array, stored: DType, eps: Any) -> math.Normalised:
     return math.normalise(rows, x, stored, eps)
 
 
 @_normalise.defjvp
-def _normalise_jvp(rows: _Rows, stored: DType, eps: float, primals: Any, tangents: Any) -> Any:
+def _normalise_jvp(rows: _Rows, stored: DType, eps: Any, primals: Any, tangents: Any) -> Any:
     """Differentiating the sums themselves would meet the infinities of the unused scales."""
     (x,), (dx,) = primals, tangents
     normalised = _normalise(rows, x, stored, eps)

@@ -3,7 +3,11 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from jaxops._core.dtypes import DType
+import jax.numpy as jnp
+
+from jaxops._core.dtypes import DType, promote
+from jaxops._core.fp8 import Fp8, row_group
+from jaxops._core.shapes import Shape
 
 
 class Operands(NamedTuple):
@@ -12,18 +16,36 @@ class Operands(NamedTuple):
     weight: Any
     bias: Any
 
+    @property
+    def sum_dtype(self) -> DType:
+        """The dtype of what is normalised."""
+        return self.x.dtype if self.residual is None else promote(self.x, self.residual)
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The results are y, or its bytes and scales, and then the sum if there is a residual."""
+
     axes: tuple[int, ...]
     """Negative and ascending."""
-    eps: float
+    eps: float | None
+    """With None, rows are only quantised."""
     weight_offset: float
     out_dtype: DType
+    recipe: Fp8 | None = None
+    """Only one whose blocks have a `row_group`."""
 
     @property
     def core_rank(self) -> int:
         return -self.axes[0]
+
+    @property
+    def dtypes(self) -> dict[str, DType]:
+        return {"the result": jnp.dtype(self.recipe.dtype) if self.recipe else self.out_dtype}
+
+    def group(self, shape: Shape) -> int:
+        """The elements that share a scale."""
+        return (self.recipe and row_group(self.recipe.block, shape)) or shape[-1]
 
 
 class TangentOperands(NamedTuple):
@@ -58,6 +80,11 @@ class BackwardOptions:
     @property
     def core_rank(self) -> int:
         return -min(self.norm.axes + self.summed_axes)
+
+    @property
+    def dtypes(self) -> dict[str, DType]:
+        dtypes = (*self.input_dtypes, *self.parameter_dtypes)
+        return {f"gradient {number}": dtype for number, dtype in enumerate(dtypes)}
 
     @property
     def parameter_dtypes(self) -> list[DType]:

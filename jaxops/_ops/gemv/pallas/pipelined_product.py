@@ -61,9 +61,6 @@ class PipelinedProduct:
         # The copy engine fills in zeros past the last term and the last vector.
         copy = functools.partial(plgpu.copy_gmem_to_smem, oob_mode=plgpu.OOBFillMode.ZEROS)
         vectors = pl.ds(jnp.int32(0), factors.shape[1])
-        x_matrix = [
-            0 if size == 1 else at for at, size in zip(block.matrix, block.x.shape, strict=False)
-        ]
 
         def fetch(step: Index, _: None = None) -> None:
             stage, terms = (
@@ -71,8 +68,8 @@ class PipelinedProduct:
                 pl.ds(jnp.int32(steps.start(step)), steps.size),
             )
             window = in_matrix_order(self.transposed, outputs, terms)
-            copy(block.a.at[*block.matrix, *window], tiles.at[stage], arrived.at[stage])
-            copy(block.x.at[*x_matrix, vectors, terms], factors.at[stage], arrived.at[stage])
+            copy(block.a.at[window], tiles.at[stage], arrived.at[stage])
+            copy(block.x.at[vectors, terms], factors.at[stage], arrived.at[stage])
 
         def add_step(step: Index, sums: jax.Array) -> jax.Array:
             stage = lax.rem(step, self.stages)

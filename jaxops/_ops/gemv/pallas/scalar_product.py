@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jaxops._core.mosaic.blocks import window_scales
 from jaxops._core.mosaic.layout import Deal, Layout, slice_axis
 from jaxops._core.mosaic.tiling import Window
 from jaxops._ops.gemv.pallas.work import Block, Steps, in_matrix_order
@@ -42,15 +43,17 @@ class ScalarProduct:
         windows = in_matrix_order(self.transposed, block.outputs, terms)
         shape = layout.held_shape([window.size for window in (block.vectors, *windows)])
 
-        def load(ref: object, windows: tuple[Window, Window], axes: list[int]) -> jax.Array:
+        def spread(value: jax.Array, axes: list[int]) -> jax.Array:
             own = layout.without(*{0, 1, 2} - set(axes))
-            value = own.load(ref, [*block.matrix, *windows], jnp.float32)
             return layout.broadcast(own.zero_repeats(value, terms, axes.index(axis)), shape, axes)
 
-        tile = load(block.a, windows, [1, 2])
+        tile = layout.without(0).load(block.a, windows, jnp.float32, block.code_type)
+        if block.scale is not None:
+            tile *= window_scales(block.scale, layout.without(0), windows, block.block_sizes)
         if block.x is None:
-            return layout.fold(tile, axis)
-        products = tile * load(block.x, (block.vectors, terms), [0, axis])
+            return layout.fold(spread(tile, [1, 2]), axis)
+        factors = layout.without(3 - axis).load(block.x, [block.vectors, terms], jnp.float32)
+        products = spread(tile, [1, 2]) * spread(factors, [0, axis])
         # Added in a chain, each product fuses into a multiply-add.
         granule = layout.granules[axis]
         starts = range(0, shape[axis], granule)

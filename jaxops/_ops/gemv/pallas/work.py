@@ -6,16 +6,21 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jax import lax
 
+from jaxops._core.dtypes import DType
 from jaxops._core.mosaic.layout import Layout
 from jaxops._core.mosaic.tiling import Index, Window, share
 
 
 class Block(NamedTuple):
+    """The refs are 2-D. `scale` is there only if it varies along the terms."""
+
     a: Any
     x: Any
-    matrix: list[Index]
     vectors: Window
     outputs: Window
+    code_type: DType | None
+    scale: Any
+    block_sizes: tuple[int, int]
 
 
 class Steps(NamedTuple):

@@ -13,6 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxops._core.mosaic.launch import launch
+from jaxops._core.mosaic.layout import convert
 from jaxops._core.mosaic.ptx import prefetch_to_l2
 from jaxops._core.mosaic.team import Team
 from jaxops._core.mosaic.tiling import Index, Tiles, share, unravel
@@ -20,12 +21,13 @@ from jaxops._core.shapes import full_shape
 from jaxops._ops.gemv.pallas.contraction import sum_partials
 from jaxops._ops.rms_norm import math
 from jaxops._ops.rms_norm.pallas import backward_plan
-from jaxops._ops.rms_norm.pallas.rows import RowTile, row_length, row_refusal, row_shapes, tile_axis
+from jaxops._ops.rms_norm.pallas.tile import RowTile, tile_axis, tile_refusal
+from jaxops._ops.rms_norm.rows import flatten, parameter_shape, row_length
 from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions
 
 
 def refusal(operands: BackwardOperands, options: BackwardOptions) -> str | None:
-    return row_refusal(operands, options.norm, backward_plan.LONGEST_ROW)
+    return tile_refusal(operands, options.norm, backward_plan.LONGEST_ROW)
 
 
 def drawback(operands: BackwardOperands, options: BackwardOptions) -> str | None:
@@ -33,17 +35,15 @@ def drawback(operands: BackwardOperands, options: BackwardOptions) -> str | None
 
 
 def run(operands: BackwardOperands, options: BackwardOptions) -> list[jax.Array]:
-    norm = options.norm
-    arrays, tree = jax.tree.flatten(operands)
-    shape, length = full_shape(operands), row_length(operands, norm)
-    parameter_shape = tuple(
-        1 if axis in options.summed_axes else shape[axis] for axis in range(-len(shape), 0)
-    )
-    kept_shape = parameter_shape if options.parameter_dtypes else (1,) * len(shape)
-    extents, kept, *shapes = row_shapes([shape, kept_shape, *(a.shape for a in arrays)], norm)
+    shape, length = full_shape(operands), row_length(operands, options.norm)
+    gradient_shape = parameter_shape(operands, options)
+    flat, (extents, kept) = flatten(operands, options.norm, gradient_shape)
     if 1 not in kept:
-        extents, kept, *shapes = ((*each, 1) for each in (extents, kept, *shapes))
-    flat = tree.unflatten(a.reshape(*s, length) for a, s in zip(arrays, shapes, strict=True))
+        flat, extents, kept = (
+            jax.tree.map(lambda a: a[..., None, :], flat),
+            (*extents, 1),
+            (*kept, 1),
+        )
 
     summed_axes = [axis for axis, size in enumerate(kept) if size == 1]
     axis, available_rows = tile_axis(extents, summed_axes, length)
@@ -74,7 +74,7 @@ def run(operands: BackwardOperands, options: BackwardOptions) -> list[jax.Array]
 
         def work(step: Index, carry: Any) -> Any:
             sums, fetched = carry
-            loaded = jax.tree.map(lambda value: value.astype(jnp.float32), fetched or fetch(step))
+            loaded = jax.tree.map(lambda value: convert(value, jnp.float32), fetched or fetch(step))
             if fetched:
                 fetched = fetch(jnp.minimum(step + 1, own_steps - 1))
             for ref, steps_ahead in zip(
@@ -111,7 +111,7 @@ def run(operands: BackwardOperands, options: BackwardOptions) -> list[jax.Array]
         swapped_shape=plan.tile.swapped_shape,
     )
     parameter_gradients = [
-        (partial if workers == 1 else sum_partials(partial, dtype)).reshape(parameter_shape)
+        (partial if workers == 1 else sum_partials(partial, dtype)).reshape(gradient_shape)
         for partial, dtype in zip(partials, options.parameter_dtypes, strict=True)
     ]
     return [*(dx.reshape(shape) for dx in dxs), *parameter_gradients]
@@ -136,7 +136,7 @@ def _differentiate(
     norm = options.norm
     x, dy, dsum = loaded
     weight = tile.load(inputs.weight, rows)
-    normalised = math.normalise(tile, x, inputs.x.dtype, norm.eps)
+    normalised = math.normalise(tile, x, inputs.x.dtype, norm.eps or 0.0)
     dx = math.apply_jacobian(tile, normalised, math.apply_gain(dy, weight, norm.weight_offset))
     for ref in dx_refs:
         tile.store(ref, rows, dx if dsum is None else dx + dsum)

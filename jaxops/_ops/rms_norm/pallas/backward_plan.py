@@ -6,7 +6,7 @@ from jaxops._core.mosaic.layout import VECTOR_BYTES
 from jaxops._core.mosaic.occupancy import MOST_REGISTERS, resident_teams
 from jaxops._core.mosaic.team import LARGEST_TEAM
 from jaxops._core.shapes import ceil_div
-from jaxops._ops.rms_norm.pallas.rows import MEMBER_ELEMENTS, RowTile
+from jaxops._ops.rms_norm.pallas.tile import MEMBER_ELEMENTS, RowTile
 from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions
 
 LONGEST_ALONE = 5120

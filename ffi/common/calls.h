@@ -1,0 +1,86 @@
+// The checked arguments of each handler, and the formulas that the CPU and the GPU share.
+#pragma once
+
+#include "common/array.h"
+#include "common/scales.h"
+
+namespace jaxops {
+
+inline constexpr int kMostVectors = 16;
+
+struct GemvCall {
+  Array a;  // [*batch, stack, rows, columns]
+  Array x, y, alpha, beta, index, result;  // [*batch, vectors, length]
+  Array partials;  // [splits, *batch, vectors, outputs], on the GPU
+  BlockScales scales;
+  bool transpose;
+
+  JAXOPS_INLINE int BatchRank() const { return result.rank - 2; }
+  JAXOPS_INLINE int64_t Matrices() const { return result.Count(BatchRank()); }
+  JAXOPS_INLINE int Vectors() const { return result.Size(-2); }
+  JAXOPS_INLINE int64_t Outputs() const { return result.Size(-1); }
+  JAXOPS_INLINE int64_t Terms() const { return x.Size(-1); }
+
+  // Which matrix of `stacks`, which is `a` or its scales, serves an entry of the batch.
+  JAXOPS_INLINE int64_t Pick(const Array& stacks, int64_t entry) const {
+    if (!stacks) return 0;
+    const int64_t size = stacks.Size(-3);
+    int64_t position = 0;
+    if (index) position = static_cast<const int32_t*>(index.data)[index.Follow(result, BatchRank(), entry)];
+    position = position < 0 ? position + size : position;
+    return stacks.Follow(result, BatchRank(), entry) * size + (position < 0 ? 0 : Min(position, size - 1));
+  }
+
+  // As in BLAS, a zero factor ignores its term, even a NaN.
+  JAXOPS_INLINE void Finish(int64_t entry, int vector, int64_t output, float product) const {
+    const int64_t row = entry * Vectors() + vector;
+    const auto times = [&](const Array& factors, float term) {
+      const float factor = factors ? LoadElement(factors.format, factors.Row(result, row), 0) : 1;
+      return factor == 0 ? 0 : factor * term;
+    };
+    float value = times(alpha, product);
+    if (y) value += times(beta, LoadElement(y.format, y.Row(result, row), output));
+    result.Store(row * Outputs() + output, value);
+  }
+};
+
+// 1 / rms may be out of float32's range, so a value is multiplied by one part and then the other.
+struct InverseRms {
+  float prescale = 1;
+  float factor = 1;
+
+  JAXOPS_INLINE static InverseRms Of(double sum_of_squares, int64_t length, float eps) {
+    const double inverse = 1 / sqrt(sum_of_squares / length + eps);
+    const float prescale = inverse < 0x1p-48 ? 0x1p-8f : inverse > 0x1p48 ? 0x1p42f : 1;
+    return {prescale, static_cast<float>(inverse / prescale)};
+  }
+};
+
+struct NormCall {
+  Array x, residual, weight, bias, y, sum;  // [*rows, length]
+  Array scales;  // [*rows, groups]
+  bool normalise;
+  float eps, weight_offset;
+
+  JAXOPS_INLINE int64_t Rows() const { return y.Count(y.rank - 1); }
+  JAXOPS_INLINE int64_t Length() const { return y.Size(-1); }
+};
+
+struct NormBackwardCall {
+  Array x, weight, dy, dsum, dx[2];  // [*rows, length]
+  Array dweight, dbias;  // The same, with size 1 along the axes that are summed.
+  float eps, weight_offset;
+};
+
+struct EncodeCall {
+  Array x, codes;  // [*batch, rows, columns]
+  BlockScales scales;
+};
+
+struct AllcloseCall {
+  Array a, b, rtol, atol;  // [*batch, length or 1]
+  Array verdicts;  // [*batch, 1]
+  bool equal_nan;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,47 @@
+// Finds, stores and loads block scales. They are float32, or e8m0 in bytes.
+#pragma once
+
+#include <cmath>
+
+#include "common/array.h"
+
+namespace jaxops {
+
+JAXOPS_INLINE float LoadScale(const Array& scales, int64_t at) {
+  if (scales.format == Format::kF32) return static_cast<const float*>(scales.data)[at];
+  const uint32_t code = static_cast<const uint8_t*>(scales.data)[at];
+  // With this mantissa bit, the lowest code is the subnormal 2^-127 and the highest is NaN.
+  return BitCast<float>(code << 23 | (code == 0 || code == 255 ? 1u << 22 : 0));
+}
+
+// Stores the scale that maps a block's largest finite size to the largest fp8 value, and returns it.
+JAXOPS_INLINE float StoreScaleFor(float largest_size, Format fp8, const Array& scales, int64_t at) {
+  const float largest = LargestFinite(fp8);
+  if (scales.format == Format::kF32) {
+    const float scale = largest_size == 0 ? 1 : fmaxf(largest_size / largest, 0x1p-126f);
+    return static_cast<float*>(scales.data)[at] = scale;
+  }
+  // The difference of the bits is the quotient's exponent, rounded up without any error.
+  const int exponent = (BitCast<int32_t>(largest_size) - BitCast<int32_t>(largest) + 0x7fffff) >> 23;
+  const uint32_t code = 127 + (largest_size == 0 ? 0 : exponent < -126 ? -126 : exponent);
+  static_cast<uint8_t*>(scales.data)[at] = code;
+  return BitCast<float>(code << 23);
+}
+
+// The scales of a stack of matrices, and the size of their blocks.
+struct BlockScales {
+  Array grid;
+  int64_t block_rows;
+  int64_t block_columns;
+
+  // Where the scales of a matrix row begin.
+  JAXOPS_INLINE int64_t RowStart(int64_t matrix, int64_t row) const {
+    return (matrix * grid.Size(-2) + row / block_rows) * grid.Size(-1);
+  }
+
+  JAXOPS_INLINE float At(int64_t matrix, int64_t row, int64_t column) const {
+    return grid ? LoadScale(grid, RowStart(matrix, row) + column / block_columns) : 1;
+  }
+};
+
+}  // namespace jaxops

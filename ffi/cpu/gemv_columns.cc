@@ -1,0 +1,143 @@
+// Transposed gemv: adds a few rows at a time, each times its factor, to a panel of sums in the cache.
+#include <vector>
+
+#include "cpu/gemv.h"
+
+namespace jaxops {
+namespace {
+
+constexpr int kRows = 4;
+// Float32 chains of 32 sums of four products, under a float64 sum, meet the bound.
+constexpr int64_t kChainRows = 32 * kRows;
+// A panel's sums fill half of a first-level cache.
+constexpr int64_t kPanelSums = 4096;
+constexpr int64_t kWantedTasks = 32;
+
+struct Range {
+  int64_t begin, end;
+};
+
+// Adds `rows[r][column] * factors[vector][r]` to `sums[vector * stride + column]`.
+template <Format kFormat, int kKnownVectors>
+JAXOPS_INLINE void AddRows(const char* const* rows, const float (*factors)[kRows], int given_vectors,
+                           Range columns, int64_t ahead, float* __restrict sums, int64_t stride) {
+  const int vectors = kKnownVectors ? kKnownVectors : given_vectors;
+  const auto add = [&](int64_t at, auto load, auto update) __attribute__((always_inline)) {
+    Pair values[kRows];
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) values[r] = load(rows[r] + at * SizeOf(kFormat));
+    for (int v = 0; v < vectors; ++v) {
+      Pair sum = {values[0].low * factors[v][0], values[0].high * factors[v][0]};
+#pragma GCC unroll 8
+      for (int r = 1; r < kRows; ++r) {
+        sum.low += values[r].low * factors[v][r], sum.high += values[r].high * factors[v][r];
+      }
+      update(sums + v * stride + at, sum);
+    }
+  };
+  int64_t at = columns.begin;
+  for (; at + kPairWidth <= columns.end; at += kPairWidth) {
+    for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows[r] + at * SizeOf(kFormat) + ahead);
+    add(at, [](const char* from) { return LoadPair<kFormat>(from); }, [](float* to, Pair sum) {
+      Write(to, Read<Floats>(to) + sum.low), Write(to + kWidth, Read<Floats>(to + kWidth) + sum.high);
+    });
+  }
+  if (const int64_t count = columns.end - at) {
+    add(at, [=](const char* from) { return LoadPartOfPair<kFormat>(from, count); }, [=](float* to, Pair sum) {
+      for (int lane = 0; lane < count; ++lane) to[lane] += lane < kWidth ? sum.low[lane] : sum.high[lane - kWidth];
+    });
+  }
+}
+
+// Gives `totals[vector][column]` for a panel of columns, over a range of rows.
+template <Format kFormat, int kKnownVectors>
+void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, double* totals) {
+  static const float kZeros[kPanelSums] = {};
+  const BlockScales& scales = matrix.call.scales;
+  const int vectors = matrix.call.Vectors();
+  const int64_t width = panel.end - panel.begin, terms = matrix.call.Terms();
+  const int64_t block = scaled ? scales.block_columns : matrix.columns;
+  const int64_t first_block = panel.begin / block;
+  alignas(64) float sums[kPanelSums];
+  std::fill_n(totals, vectors * width, 0);
+
+  for (int64_t first = range.begin; first < range.end; first += kChainRows) {
+    std::fill_n(sums, vectors * width, 0);
+    for (int64_t row = first; row < Min(range.end, first + kChainRows); row += kRows) {
+      const int present = Min(kRows, range.end - row);
+      const char* rows[kRows];
+      int64_t first_scale[kRows] = {};
+      for (int r = 0; r < kRows; ++r) {
+        rows[r] = r < present ? matrix.Row<kFormat>(row + r) + panel.begin * SizeOf(kFormat)
+                              : reinterpret_cast<const char*>(kZeros);
+        if (scaled && r < present) first_scale[r] = scales.RowStart(matrix.scale_matrix, row + r);
+      }
+      for (int64_t begin = 0, number = first_block; begin < width; ++number) {
+        const int64_t end = Min(width, (number + 1) * block - panel.begin);
+        float factors[kKnownVectors ? kKnownVectors : kMostVectors][kRows];
+        for (int r = 0; r < kRows; ++r) {
+          const float scale = scaled && r < present ? LoadScale(scales.grid, first_scale[r] + number) : 1;
+          for (int v = 0; v < (kKnownVectors ? kKnownVectors : vectors); ++v) {
+            factors[v][r] = r < present ? matrix.x[v * terms + row + r] * scale : 0;
+          }
+        }
+        const int64_t ahead = kRows * matrix.columns * SizeOf(kFormat);
+        AddRows<kFormat, kKnownVectors>(rows, factors, vectors, {begin, end}, ahead, sums, width);
+        begin = end;
+      }
+    }
+    for (int64_t at = 0; at < vectors * width; ++at) totals[at] += sums[at];
+  }
+}
+
+}  // namespace
+
+void GemvDownColumns(const Workers& workers, const GemvCall& call) {
+  const int vectors = call.Vectors();
+  const int64_t outputs = call.Outputs(), terms = call.Terms();
+  const int64_t most_width = kPanelSums / vectors / 128 * 128;
+  const int64_t width = CeilDiv(CeilDiv(outputs, CeilDiv(outputs, most_width)), 128) * 128;
+  const int64_t panels = call.Matrices() * CeilDiv(outputs, width);
+  // The cuts depend on the shape alone, so the number of threads changes no bit.
+  const int64_t task_rows = CeilDiv(CeilDiv(terms, CeilDiv(kWantedTasks, panels)), kChainRows) * kChainRows;
+  const int64_t parts = CeilDiv(terms, task_rows);
+  const bool scales_rows = call.scales.grid && call.scales.grid.Size(-2) > 1;
+  const std::unique_ptr<double[]> partials(new double[parts > 1 ? panels * parts * vectors * width : 0]);
+
+  const auto columns_of = [&](int64_t panel) {
+    const int64_t begin = panel % CeilDiv(outputs, width) * width;
+    return Range{begin, Min(outputs, begin + width)};
+  };
+  WithFloatFormat(call.a.format, [&](auto tag) {
+    const auto finish = [&](int64_t panel, const double* totals) {
+      const Matrix matrix(call, panel / CeilDiv(outputs, width));
+      const Range columns = columns_of(panel);
+      for (int v = 0; v < vectors; ++v) {
+        for (int64_t column = columns.begin; column < columns.end; ++column) {
+          const float scale = scales_rows ? 1 : call.scales.At(matrix.scale_matrix, 0, column);
+          call.Finish(matrix.entry, v, column, *totals++ * kPairUnit<tag.value> * scale);
+        }
+      }
+    };
+    const auto sum_panel = vectors == 1 ? SumPanel<tag.value, 1> : SumPanel<tag.value, 0>;
+    workers.Run(panels * parts, MatrixBytes(call), [&](int64_t task) {
+      const int64_t panel = task / parts, begin = task % parts * task_rows;
+      double own[kPanelSums];
+      double* const totals = parts > 1 ? partials.get() + task * vectors * width : own;
+      const Range rows{begin, Min(terms, begin + task_rows)};
+      sum_panel(Matrix(call, panel / CeilDiv(outputs, width)), scales_rows, rows, columns_of(panel), totals);
+      if (parts == 1) finish(panel, totals);
+    });
+    if (parts == 1) return;
+    workers.Run(panels, 8 * panels * parts * vectors * width, [&](int64_t panel) {
+      double* const totals = partials.get() + panel * parts * vectors * width;
+      const int64_t count = vectors * (columns_of(panel).end - columns_of(panel).begin);
+      for (int64_t part = 1; part < parts; ++part) {
+        std::transform(totals, totals + count, totals + part * vectors * width, totals, std::plus<>());
+      }
+      finish(panel, totals);
+    });
+  });
+}
+
+}  // namespace jaxops

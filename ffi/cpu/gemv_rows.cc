@@ -1,0 +1,123 @@
+// gemv without a transpose: dot products of a few rows at a time with a few vectors at a time.
+#include <vector>
+
+#include "cpu/gemv.h"
+
+namespace jaxops {
+namespace {
+
+// Float32 chains of 32 products and then of 16 such sums, under a float64 sum, meet the bound.
+constexpr int64_t kSegment = 32 * kWidth;
+constexpr int kSegmentsInChain = 16;
+constexpr int64_t kTaskBytes = 32 << 10;
+// Every tile height divides this.
+constexpr int64_t kRowsInStep = 12;
+
+template <Format kFormat, int kRows, int kVectors>
+void DotTile(const Matrix& matrix, const float* x, bool scaled, int64_t first_row, int first_vector) {
+  const GemvCall& call = matrix.call;
+  const int64_t terms = matrix.columns, block = scaled ? call.scales.block_columns : terms;
+  // A tile that is not full repeats its last row or vector.
+  const char* rows[kRows];
+  const float* vectors[kVectors];
+  int64_t first_scale[kRows] = {};
+  for (int r = 0; r < kRows; ++r) {
+    const int64_t row = Min(first_row + r, call.Outputs() - 1);
+    rows[r] = matrix.Row<kFormat>(row);
+    if (scaled) first_scale[r] = call.scales.RowStart(matrix.scale_matrix, row);
+  }
+  for (int v = 0; v < kVectors; ++v) vectors[v] = x + Min(first_vector + v, call.Vectors() - 1) * terms;
+
+  double totals[kRows][kVectors] = {};
+  for (int64_t at = 0, block_number = 0, block_end = block; at < terms;) {
+    Floats chains[kRows][kVectors] = {};
+    for (int segment = 0; segment < kSegmentsInChain && at < terms; ++segment) {
+      Floats sums[kRows][kVectors] = {};
+      const auto add = [&](auto load_row, auto load_vector) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+        for (int r = 0; r < kRows; ++r) {
+          const Pair values = load_row(rows[r] + at * SizeOf(kFormat));
+#pragma GCC unroll 8
+          for (int v = 0; v < kVectors; ++v) {
+            const Pair factors = load_vector(reinterpret_cast<const char*>(vectors[v] + at));
+            sums[r][v] = values.high * factors.high + (values.low * factors.low + sums[r][v]);
+          }
+        }
+      };
+      const int64_t end = Min(Min(terms, block_end), at + kSegment);
+      for (; at + kPairWidth <= end; at += kPairWidth) {
+        // The next tile's rows are too short for the hardware to see them coming.
+        for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows[r] + (at + kRows * terms) * SizeOf(kFormat));
+        add([](const char* from) { return LoadPair<kFormat>(from); },
+            [](const char* from) { return LoadPair<Format::kF32>(from); });
+      }
+      if (at < end) {
+        add([&](const char* from) { return LoadPartOfPair<kFormat>(from, end - at); },
+            [&](const char* from) { return LoadPartOfPair<Format::kF32>(from, end - at); });
+        at = end;
+      }
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+        const float scale = scaled ? LoadScale(call.scales.grid, first_scale[r] + block_number) : 1;
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) chains[r][v] += sums[r][v] * scale;
+      }
+      if (at == block_end) block_end += block, ++block_number;
+    }
+    for (int r = 0; r < kRows; ++r) {
+      for (int v = 0; v < kVectors; ++v) totals[r][v] += Sum(chains[r][v]);
+    }
+  }
+
+  for (int r = 0; r < Min(kRows, call.Outputs() - first_row); ++r) {
+    for (int v = 0; v < Min(kVectors, call.Vectors() - first_vector); ++v) {
+      call.Finish(matrix.entry, first_vector + v, first_row + r, totals[r][v] * kPairUnit<kFormat>);
+    }
+  }
+}
+
+template <Format kFormat, int kRows, int kVectors>
+void DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
+  const GemvCall& call = matrix.call;
+  const BlockScales& scales = call.scales;
+  // Scales that belong to columns go on the vectors, once for all these rows.
+  const bool by_column = scales.grid && scales.grid.Size(-2) == 1 && scales.block_columns < kPairWidth;
+  std::vector<float> scaled_x(by_column ? call.Vectors() * matrix.columns : 0);
+  for (size_t at = 0; at < scaled_x.size(); ++at) {
+    scaled_x[at] = matrix.x[at] * scales.At(matrix.scale_matrix, 0, at % matrix.columns);
+  }
+  const float* const x = by_column ? scaled_x.data() : matrix.x;
+  for (int64_t row = begin; row < end; row += kRows) {
+    for (int vector = 0; vector < call.Vectors(); vector += kVectors) {
+      DotTile<kFormat, kRows, kVectors>(matrix, x, IsFp8(kFormat) && scales.grid && !by_column, row, vector);
+    }
+  }
+}
+
+}  // namespace
+
+void GemvAlongRows(const Workers& workers, const GemvCall& call) {
+  const bool rescales_x = call.scales.grid && call.scales.block_columns < kPairWidth;
+  const int64_t step_bytes = kRowsInStep * call.Terms() * SizeOf(call.a.format);
+  const int64_t task_rows = kRowsInStep * std::max<int64_t>(rescales_x ? 64 : 1, kTaskBytes / step_bytes);
+  const int64_t parts = CeilDiv(call.Outputs(), task_rows);
+  WithFloatFormat(call.a.format, [&](auto tag) {
+    constexpr int kRowsOfFour = kWidth == 16 ? 4 : 2;
+    const auto dot = call.Vectors() == 1   ? DotRows<tag.value, 4, 1>
+                     : call.Vectors() == 2 ? DotRows<tag.value, 4, 2>
+                                           : DotRows<tag.value, kRowsOfFour, 4>;
+    workers.Run(call.Matrices() * parts, MatrixBytes(call), [&](int64_t task) {
+      const int64_t begin = task % parts * task_rows;
+      dot(Matrix(call, task / parts), begin, Min(call.Outputs(), begin + task_rows));
+    });
+  });
+}
+
+void Gemv(const Workers& workers, const GemvCall& given) {
+  const Widened x(given.x);
+  GemvCall call = given;
+  call.x = x.array;
+  (call.transpose ? GemvDownColumns : GemvAlongRows)(workers, call);
+}
+
+}  // namespace jaxops

@@ -1,0 +1,89 @@
+// The forward norm. A row comes from memory once; the later passes find it in the cache.
+#include <algorithm>
+
+#include "cpu/kernels.h"
+#include "cpu/row.h"
+
+namespace jaxops {
+namespace {
+
+constexpr int64_t kTaskElements = 1 << 14;
+
+template <typename Value>
+float LargestFiniteSize(int64_t begin, int64_t end, Value value) {
+  const auto larger = [](auto a, auto b) { return a > b ? a : b; };
+  Floats largest = {};
+  ForEachVector(begin, end, [&](int64_t at, auto lanes) {
+    const Floats size = Abs(value(at, lanes));
+    largest = larger(size < INFINITY ? size : Floats(), largest);
+  });
+  return Reduce<float, kWidth>(largest, larger);
+}
+
+template <typename Value>
+void Quantize(const NormCall& call, const RowWalk& walk, int64_t row, Value value) {
+  const Stream<kAny> codes{call.y.At(row * walk.length), call.y.format};
+  const int64_t groups = call.scales.Size(-1), size = walk.length / groups;
+  const RowWalk group_walk{walk.workers, size};
+  for (int64_t group = 0; group < groups; ++group) {
+    const int64_t first = group * size;
+    const float largest = group_walk.Reduce(
+        [=](int64_t begin, int64_t end) { return LargestFiniteSize(first + begin, first + end, value); },
+        [](double a, double b) { return std::max(a, b); });
+    const float inverse = 1 / StoreScaleFor(largest, codes.format, call.scales, row * groups + group);
+    group_walk.ForEachChunk([=](int64_t begin, int64_t end) {
+      ForEachVector(first + begin, first + end,
+                    [=](int64_t at, auto lanes) { codes.Store(at, lanes, value(at, lanes) * inverse); });
+    });
+  }
+}
+
+template <Format kFormat>
+void NormRow(const NormCall& call, const RowWalk& walk, int64_t row) {
+  using Row = Stream<kFormat>;
+  Row x{call.x.Row(call.y, row), call.x.format};
+  if (call.residual) {
+    const Row residual{call.residual.Row(call.y, row), call.residual.format};
+    const Row sum{call.sum.At(row * walk.length), call.sum.format};
+    walk.ForEachChunk([=](int64_t begin, int64_t end) {
+      ForEachVector(begin, end, [=](int64_t at, auto lanes) {
+        sum.Store(at, lanes, x.Load(at, lanes) + residual.Load(at, lanes));
+      });
+    });
+    x = sum;
+  }
+
+  const InverseRms inverse = call.normalise ? FindInverseRms(walk, x, call.eps) : InverseRms();
+  const FloatStream weight{call.weight.Row(call.y, row)}, bias{call.bias.Row(call.y, row)};
+  const auto value = [=](int64_t at, auto lanes) {
+    Floats result = x.Load(at, lanes) * inverse.prescale * inverse.factor;
+    if (weight) result *= weight.Load(at, lanes);
+    return bias ? result + bias.Load(at, lanes) : result;
+  };
+  if (call.scales) return Quantize(call, walk, row, value);
+  const Row y{call.y.At(row * walk.length), call.y.format};
+  walk.ForEachChunk([=](int64_t begin, int64_t end) {
+    ForEachVector(begin, end, [=](int64_t at, auto lanes) { y.Store(at, lanes, value(at, lanes)); });
+  });
+}
+
+}  // namespace
+
+void Norm(const Workers& workers, const NormCall& given) {
+  const Widened weight(given.weight, given.weight_offset), bias(given.bias);
+  NormCall call = given;
+  call.weight = weight.array, call.bias = bias.array;
+  const int64_t rows = call.Rows(), length = call.Length(), task_rows = CeilDiv(kTaskElements, length);
+  const Workers alone;
+  const bool within_rows = SharesWithinRows(rows, length);
+  const RowWalk walk{within_rows ? workers : alone, length};
+  const int64_t bytes = rows * length * (SizeOf(call.x.format) + SizeOf(call.y.format));
+  WithSharedFormat({&call.x, &call.residual, &call.sum, call.scales ? &call.x : &call.y}, [&](auto tag) {
+    (within_rows ? alone : workers).Run(CeilDiv(rows, task_rows), bytes, [&](int64_t task) {
+      const int64_t end = Min(rows, (task + 1) * task_rows);
+      for (int64_t row = task * task_rows; row < end; ++row) NormRow<tag.value>(call, walk, row);
+    });
+  });
+}
+
+}  // namespace jaxops

@@ -1,0 +1,112 @@
+// The norm's backward pass. Each task sums the parameter gradients of its own rows, and the tasks'
+// sums are added in a fixed order.
+#include <algorithm>
+#include <array>
+
+#include "cpu/kernels.h"
+#include "cpu/row.h"
+
+namespace jaxops {
+namespace {
+
+// Longer float32 chains would break the bound on the weight gradient.
+constexpr int64_t kChainRows = 32;
+constexpr int64_t kMostTasks = 64;
+
+// The sums for dweight, and then for dbias.
+using Sums = std::array<float*, 2>;
+
+template <Format kFormat>
+void BackwardRow(const NormBackwardCall& call, const RowWalk& walk, int64_t row, Sums sums) {
+  const auto row_of = [&](const Array& array) { return Stream<kFormat>{array.Row(call.dy, row), array.format}; };
+  const auto x = row_of(call.x), dy = row_of(call.dy), dsum = row_of(call.dsum);
+  const auto dx = row_of(call.dx[0]), other_dx = row_of(call.dx[1]);
+  const FloatStream weight{call.weight.Row(call.dy, row)}, dweight{sums[0]}, dbias{sums[1]};
+  const InverseRms inverse = FindInverseRms(walk, x, call.eps);
+  const auto unit = [=](int64_t at, auto lanes) { return x.Load(at, lanes) * inverse.prescale * inverse.factor; };
+  const auto gained = [=](Floats value, int64_t at, auto lanes) {
+    return weight ? value * weight.Load(at, lanes) : value;
+  };
+
+  const float along = walk.Reduce([=](int64_t begin, int64_t end) {
+    return SumOfVectors(begin, end, [=](int64_t at, auto lanes) {
+      return gained(dy.Load(at, lanes), at, lanes) * unit(at, lanes);
+    });
+  }) / walk.length;
+
+  walk.ForEachChunk([=](int64_t begin, int64_t end) {
+    ForEachVector(begin, end, [=](int64_t at, auto lanes) {
+      const Floats own_unit = unit(at, lanes), own_dy = dy.Load(at, lanes);
+      Floats gradient = (gained(own_dy, at, lanes) - own_unit * along) * inverse.factor * inverse.prescale;
+      if (dsum) gradient += dsum.Load(at, lanes);
+      if (dx) dx.Store(at, lanes, gradient);
+      if (other_dx) other_dx.Store(at, lanes, gradient);
+      if (dweight) dweight.Store(at, lanes, dweight.Load(at, lanes) + own_dy * own_unit);
+      if (dbias) dbias.Store(at, lanes, dbias.Load(at, lanes) + own_dy);
+    });
+  });
+}
+
+// The row of `whole` that is the `member`-th of those summed into row `group` of `summed`.
+int64_t RowOf(const Array& whole, const Array& summed, int64_t group, int64_t member) {
+  if (whole.rank == 2) return group + member;
+  int64_t row = 0, stride = 1;
+  for (int axis = whole.rank - 2; axis >= 0; --axis) {
+    int64_t& counter = summed && summed.sizes[axis] > 1 ? group : member;
+    row += counter % whole.sizes[axis] * stride;
+    counter /= whole.sizes[axis];
+    stride *= whole.sizes[axis];
+  }
+  return row;
+}
+
+}  // namespace
+
+void NormBackward(const Workers& workers, const NormBackwardCall& given) {
+  const Widened weight(given.weight, given.weight_offset);
+  NormBackwardCall call = given;
+  call.weight = weight.array;
+  const Array& summed = call.dweight ? call.dweight : call.dbias;
+  const int64_t length = call.dy.Size(-1), rows = call.dy.Count(call.dy.rank - 1);
+  const int64_t groups = summed ? summed.Count(summed.rank - 1) : 1, members = rows / groups;
+  const int64_t task_rows = std::max(summed ? kChainRows : 1, CeilDiv(members, CeilDiv(kMostTasks, groups)));
+  const int64_t parts = CeilDiv(members, task_rows), width = (!!call.dweight + !!call.dbias) * length;
+  const std::unique_ptr<float[]> partials(new float[groups * parts * width]);
+
+  const Workers alone;
+  const bool within_rows = SharesWithinRows(groups * parts, length);
+  const RowWalk walk{within_rows ? workers : alone, length};
+  WithSharedFormat({&call.x, &call.dy, &call.dsum, &call.dx[0], &call.dx[1]}, [&](auto tag) {
+    (within_rows ? alone : workers).Run(groups * parts, 8 * rows * length, [&](int64_t task) {
+      float* const chain = partials.get() + task * width;
+      const Sums sums = {call.dweight ? chain : nullptr, call.dbias ? chain + width - length : nullptr};
+      std::vector<double> totals(task_rows > kChainRows ? width : 0);
+      const int64_t begin = task % parts * task_rows, end = Min(members, begin + task_rows);
+      for (int64_t first = begin; first < end; first += kChainRows) {
+        std::fill_n(chain, width, 0);
+        for (int64_t member = first; member < Min(end, first + kChainRows); ++member) {
+          BackwardRow<tag.value>(call, walk, RowOf(call.dy, summed, task / parts, member), sums);
+        }
+        std::transform(totals.begin(), totals.end(), chain, totals.begin(), std::plus<>());
+      }
+      std::copy(totals.begin(), totals.end(), chain);
+    });
+  });
+
+  constexpr int64_t kColumns = 512;
+  const int64_t strips = CeilDiv(length, kColumns);
+  for (const Array* gradient : {&call.dweight, &call.dbias}) {
+    if (!*gradient) continue;
+    const float* const own = partials.get() + (gradient == &call.dbias ? width - length : 0);
+    workers.Run(groups * strips, 4 * groups * parts * length, [&](int64_t task) {
+      const int64_t group = task / strips, first = task % strips * kColumns, count = Min(kColumns, length - first);
+      double totals[kColumns] = {};
+      for (int64_t part = group * parts; part < (group + 1) * parts; ++part) {
+        std::transform(totals, totals + count, own + part * width + first, totals, std::plus<>());
+      }
+      for (int64_t at = 0; at < count; ++at) gradient->Store(group * length + first + at, totals[at]);
+    });
+  }
+}
+
+}  // namespace jaxops

@@ -1,0 +1,118 @@
+// Vectors of the widest kind that this build has, and loads and stores of every format.
+#pragma once
+
+#include "common/element.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+namespace jaxops {
+
+#if defined(__AVX512F__)
+inline constexpr int kWidth = 16;
+#elif defined(__AVX2__)
+inline constexpr int kWidth = 8;
+#else
+inline constexpr int kWidth = 4;
+#endif
+
+template <typename Element, int kCount>
+struct VectorType {
+  typedef Element Type __attribute__((vector_size(sizeof(Element) * kCount)));
+};
+template <typename Element, int kCount = kWidth>
+using Vector = typename VectorType<Element, kCount>::Type;
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+using Mask = Vector<int32_t>;
+using Halves = Vector<uint16_t>;
+
+template <typename Value>
+JAXOPS_INLINE Value Read(const void* from) {
+  Value value;
+  memcpy(&value, from, sizeof(value));
+  return value;
+}
+
+template <typename Value>
+JAXOPS_INLINE void Write(void* to, Value value) {
+  memcpy(to, &value, sizeof(value));
+}
+
+JAXOPS_INLINE Floats Splat(float value) { return value - Floats(); }
+JAXOPS_INLINE Floats Abs(Floats value) { return BitCast<Floats>(BitCast<Words>(value) & 0x7fffffffu); }
+
+// Compilers spend dozens of instructions on the generic forms of these conversions.
+#if defined(__AVX512F__)
+JAXOPS_INLINE Words Widen(Halves halves) { return (Words)_mm512_cvtepu16_epi32((__m256i)halves); }
+JAXOPS_INLINE Halves Truncate(Words words) { return (Halves)_mm512_cvtepi32_epi16((__m512i)words); }
+JAXOPS_INLINE Floats FromHalfBits(Halves halves) { return _mm512_cvtph_ps((__m256i)halves); }
+JAXOPS_INLINE Halves ToHalfBits(Floats value) { return (Halves)_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
+JAXOPS_INLINE Halves ReadCodes(const void* from) { return (Halves)_mm256_cvtepi8_epi16(Read<__m128i>(from)); }
+JAXOPS_INLINE Vector<uint16_t, 2 * kWidth> ReadTwiceTheCodes(const void* from) {
+  return (Vector<uint16_t, 2 * kWidth>)_mm512_cvtepi8_epi16(Read<__m256i>(from));
+}
+JAXOPS_INLINE void WriteCodes(void* to, Words codes) { Write(to, _mm512_cvtepi32_epi8((__m512i)codes)); }
+JAXOPS_INLINE bool All(Mask mask) { return _mm512_movepi32_mask((__m512i)mask) == 0xffff; }
+#elif defined(__AVX2__)
+JAXOPS_INLINE Words Widen(Halves halves) { return (Words)_mm256_cvtepu16_epi32((__m128i)halves); }
+JAXOPS_INLINE Halves Truncate(Words words) {
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)words), _mm256_extracti128_si256((__m256i)words, 1));
+}
+JAXOPS_INLINE Floats FromHalfBits(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
+JAXOPS_INLINE Halves ToHalfBits(Floats value) { return (Halves)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
+JAXOPS_INLINE Halves ReadCodes(const void* from) { return (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from)); }
+JAXOPS_INLINE Vector<uint16_t, 2 * kWidth> ReadTwiceTheCodes(const void* from) {
+  return (Vector<uint16_t, 2 * kWidth>)_mm256_cvtepi8_epi16(Read<__m128i>(from));
+}
+JAXOPS_INLINE void WriteCodes(void* to, Words codes) {
+  _mm_storeu_si64(to, _mm_packus_epi16((__m128i)Truncate(codes), _mm_setzero_si128()));
+}
+JAXOPS_INLINE bool All(Mask mask) { return _mm256_movemask_ps((__m256)mask) == 0xff; }
+#else
+JAXOPS_INLINE Words Widen(Halves halves) { return __builtin_convertvector(halves, Words); }
+JAXOPS_INLINE Halves Truncate(Words words) { return __builtin_convertvector(words, Halves); }
+JAXOPS_INLINE Floats FromHalfBits(Halves halves) { return HalfBitsToFloat<Floats>(Widen(halves)); }
+JAXOPS_INLINE Halves ToHalfBits(Floats value) { return Truncate(Encode<Format::kF16, Words>(value)); }
+JAXOPS_INLINE Halves ReadCodes(const void* from) { return __builtin_convertvector(Read<Vector<int8_t>>(from), Halves); }
+JAXOPS_INLINE Vector<uint16_t, 2 * kWidth> ReadTwiceTheCodes(const void* from) {
+  return __builtin_convertvector(Read<Vector<int8_t, 2 * kWidth>>(from), Vector<uint16_t, 2 * kWidth>);
+}
+JAXOPS_INLINE void WriteCodes(void* to, Words codes) { Write(to, __builtin_convertvector(codes, Vector<uint8_t>)); }
+JAXOPS_INLINE bool All(Mask mask) { return mask[0] & mask[1] & mask[2] & mask[3]; }
+#endif
+
+template <typename Element, int kCount, typename Combine>
+JAXOPS_INLINE Element Reduce(Vector<Element, kCount> lanes, Combine combine) {
+  if constexpr (kCount == 2) {
+    return combine(lanes[0], lanes[1]);
+  } else {
+    struct Parts {
+      Vector<Element, kCount / 2> low, high;
+    } parts = BitCast<Parts>(lanes);
+    return Reduce<Element, kCount / 2>(combine(parts.low, parts.high), combine);
+  }
+}
+
+JAXOPS_INLINE float Sum(Floats lanes) {
+  return Reduce<float, kWidth>(lanes, [](auto a, auto b) { return a + b; });
+}
+
+template <Format format>
+JAXOPS_INLINE Floats LoadVector(const void* from) {
+  if constexpr (format == Format::kF32) return Read<Floats>(from);
+  else if constexpr (format == Format::kBF16) return BitCast<Floats>(Widen(Read<Halves>(from)) << 16);
+  else if constexpr (format == Format::kF16) return FromHalfBits(Read<Halves>(from));
+  else return FromHalfBits(Fp8ToHalfBits<format>(ReadCodes(from))) * Narrow<format>::kHalfUnit;
+}
+
+template <Format format>
+JAXOPS_INLINE void StoreVector(void* to, Floats value) {
+  if constexpr (format == Format::kF32) Write(to, value);
+  else if constexpr (format == Format::kBF16) Write(to, Truncate(Encode<format, Words>(value)));
+  else if constexpr (format == Format::kF16) Write(to, ToHalfBits(value));
+  else WriteCodes(to, Encode<format, Words>(value));
+}
+
+}  // namespace jaxops

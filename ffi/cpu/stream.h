@@ -1,0 +1,119 @@
+// A row of elements that kernels read and write as vectors of float32.
+#pragma once
+
+#include <initializer_list>
+#include <memory>
+
+#include "common/array.h"
+#include "cpu/simd.h"
+
+namespace jaxops {
+
+// Stands for a format that is known only at run time.
+inline constexpr Format kAny = Format::kOther;
+
+// Loops pass this for a whole vector, and a count for the last part of one.
+struct Whole {
+  constexpr operator int() const { return kWidth; }
+};
+
+template <Format kFormat>
+struct Stream {
+  void* data;
+  Format format = kFormat;
+
+  explicit operator bool() const { return data != nullptr; }
+
+  JAXOPS_INLINE Floats Load(int64_t at, Whole) const {
+    if constexpr (kFormat != kAny) return LoadVector<kFormat>(Address(at));
+    else return WithFloatFormat(format, [&](auto tag) { return LoadVector<tag.value>(Address(at)); });
+  }
+
+  JAXOPS_INLINE void Store(int64_t at, Whole, Floats value) const {
+    if constexpr (kFormat != kAny) StoreVector<kFormat>(Address(at), value);
+    else WithFloatFormat(format, [&](auto tag) { StoreVector<tag.value>(Address(at), value); });
+  }
+
+  // The missing lanes are zero.
+  __attribute__((noinline)) Floats Load(int64_t at, int count) const {
+    Floats padded = {};
+    memcpy(&padded, Address(at), count * SizeOf(format));
+    return Stream{&padded, format}.Load(0, Whole());
+  }
+
+  __attribute__((noinline)) void Store(int64_t at, int count, Floats value) const {
+    Floats padded;
+    Stream{&padded, format}.Store(0, Whole(), value);
+    memcpy(Address(at), &padded, count * SizeOf(format));
+  }
+
+  JAXOPS_INLINE char* Address(int64_t at) const {
+    return static_cast<char*>(data) + at * SizeOf(kFormat == kAny ? format : kFormat);
+  }
+};
+
+using FloatStream = Stream<Format::kF32>;
+
+// Calls `visit(at, lanes)` for each vector of a range.
+template <typename Visit>
+JAXOPS_INLINE void ForEachVector(int64_t begin, int64_t end, Visit visit) {
+  int64_t at = begin;
+  for (; at + kWidth <= end; at += kWidth) visit(at, Whole());
+  if (at < end) visit(at, static_cast<int>(end - at));
+}
+
+// The sum of `term(at, lanes)` over a range. Float32 chains are 16 long, under a float64 sum.
+template <typename Term>
+JAXOPS_INLINE double SumOfVectors(int64_t begin, int64_t end, Term term) {
+  constexpr int kChains = 4, kBatch = 16 * kChains * kWidth;
+  double total = 0;
+  for (int64_t at = begin; at < end;) {
+    const int64_t stop = Min(end, at + kBatch);
+    Floats sums[kChains] = {};
+    for (; at + kChains * kWidth <= stop; at += kChains * kWidth) {
+#pragma GCC unroll 4
+      for (int chain = 0; chain < kChains; ++chain) sums[chain] += term(at + chain * kWidth, Whole());
+    }
+    ForEachVector(at, stop, [&](int64_t rest, auto lanes) { sums[0] += term(rest, lanes); });
+    total += Sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    at = stop;
+  }
+  return total;
+}
+
+// Calls `use(Tag<format>())` with the format that all present arrays share, if it is 16 or 32 bits
+// wide, and otherwise with `kAny`. That bounds the number of instances of a kernel.
+template <typename Use>
+void WithSharedFormat(std::initializer_list<const Array*> arrays, Use use) {
+  Format shared = (*arrays.begin())->format;
+  for (const Array* array : arrays) shared = *array && array->format != shared ? kAny : shared;
+  switch (shared) {
+    case Format::kF32: return use(Tag<Format::kF32>());
+    case Format::kBF16: return use(Tag<Format::kBF16>());
+    case Format::kF16: return use(Tag<Format::kF16>());
+    default: return use(Tag<kAny>());
+  }
+}
+
+// A small operand as float32, plus an offset. It is converted only if it must be.
+class Widened {
+ public:
+  explicit Widened(const Array& source, float offset = 0) : array(source) {
+    if (!source || (source.format == Format::kF32 && offset == 0)) return;
+    const int64_t count = source.Count(source.rank);
+    storage_.reset(new float[count]);
+    const Stream<kAny> from{source.data, source.format};
+    const FloatStream to{storage_.get()};
+    ForEachVector(0, count, [&](int64_t at, auto lanes) {
+      to.Store(at, lanes, offset == 0 ? from.Load(at, lanes) : from.Load(at, lanes) + offset);
+    });
+    array.data = storage_.get(), array.format = Format::kF32;
+  }
+
+  Array array;
+
+ private:
+  std::unique_ptr<float[]> storage_;
+};
+
+}  // namespace jaxops

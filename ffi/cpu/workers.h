@@ -1,0 +1,50 @@
+// Runs a kernel's tasks on XLA's thread pool.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace jaxops {
+
+// XLA runs handlers and its pool with subnormals flushed to zero. This undoes that for a scope.
+class KeepSubnormals {
+ public:
+  KeepSubnormals();
+  ~KeepSubnormals();
+
+ private:
+  uint64_t previous_;
+};
+
+class Workers {
+ public:
+  using Schedule = std::function<void(std::function<void()>)>;
+
+  // Runs everything on the calling thread.
+  Workers() = default;
+  Workers(int64_t threads, Schedule schedule) : threads_(threads), schedule_(std::move(schedule)) {}
+
+  // Runs `task(0)` to `task(count - 1)`, which touch about `bytes` in all. The caller takes tasks
+  // too and waits only for those under way, so a busy pool cannot deadlock it.
+  template <typename Task>
+  void Run(int64_t count, int64_t bytes, const Task& task) const {
+    if (Helpers(count, bytes) > 0) return Share(count, Helpers(count, bytes), std::cref(task));
+    for (int64_t number = 0; number < count; ++number) task(number);
+  }
+
+ private:
+  // Waking a thread costs about as much as streaming this.
+  static constexpr int64_t kBytesPerThread = 128 << 10;
+
+  int64_t Helpers(int64_t count, int64_t bytes) const {
+    const int64_t worthwhile = bytes / kBytesPerThread < count ? bytes / kBytesPerThread : count;
+    return (worthwhile < threads_ ? worthwhile : threads_) - 1;
+  }
+
+  void Share(int64_t count, int64_t helpers, const std::function<void(int64_t)>& task) const;
+
+  int64_t threads_ = 1;
+  Schedule schedule_;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,38 @@
+#include "common/handlers.h"
+
+#include "cuda/kernels.h"
+
+namespace jaxops {
+namespace {
+
+template <typename Call, void (*kLaunch)(cudaStream_t, const Call&)>
+void OnStream(cudaStream_t stream, const Call& call) {
+  kLaunch(stream, call);
+  if (const cudaError_t error = cudaGetLastError()) throw std::runtime_error(cudaGetErrorString(error));
+}
+
+void Fp8Gemv(cudaStream_t stream, const GemvCall& call) {
+  Require(IsFp8(call.a.format), "a", "be fp8 on the GPU");
+  Require(!IsFp8(call.x.format), "x", "be wider than fp8 on the GPU");
+  const int64_t splits = call.partials ? call.partials.sizes[0] : 1;
+  Require(CeilDiv(call.Terms(), splits) <= (call.transpose ? kMostDownColumn : kMostAlongRow),
+          "the partial sums", "be enough for the terms");
+  OnStream<GemvCall, LaunchGemv>(stream, call);
+}
+
+using Stream = ffi::PlatformStream<cudaStream_t>;
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_gemv, Handle(CheckGemv, Fp8Gemv), BindGemv<Stream>(),
+                              {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_rms_norm, Handle(CheckNorm, OnStream<NormCall, LaunchNorm>),
+                              BindNorm<Stream>(), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_encode, Handle(CheckEncode, OnStream<EncodeCall, LaunchEncode>),
+                              BindEncode<Stream>(), {ffi::Traits::kCmdBufferCompatible});
+
+#pragma GCC visibility pop
+
+}  // namespace jaxops

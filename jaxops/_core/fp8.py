@@ -1,0 +1,143 @@
+"""The recipe for block-scaled fp8, and its formulas for the references and the kernels alike."""
+
+import dataclasses
+import operator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxops._core.dtypes import E8M0, FP8S, DType, check_dtype, narrow
+from jaxops._core.shapes import Shape, ceil_div
+
+type Block = Literal["tensor", "row", "column"] | tuple[int, int]
+
+# The rows and columns that share a scale. None is the whole axis.
+_NAMED_BLOCKS = {"tensor": (None, None), "row": (1, None), "column": (None, 1)}
+_MANTISSA_BITS = 23
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp8:
+    """How to quantise: the fp8 dtype, which elements share a scale, and the scales' dtype.
+
+    Attributes:
+      dtype: `float8_e4m3fn`, `float8_e5m2`, `float8_e4m3fnuz` or `float8_e5m2fnuz`.
+      block: "tensor", "row", "column", or the sizes along the last two axes, such as `(128, 128)`.
+      scale_dtype: `float32`, or `float8_e8m0fnu` for powers of two.
+
+    Example:
+      >>> mxfp8 = jaxops.Fp8(block=(1, 32), scale_dtype=jnp.float8_e8m0fnu)
+      >>> jaxops.quantize(jnp.ones((4, 64)), mxfp8).scale.shape
+      (4, 2)
+    """
+
+    dtype: DTypeLike = jnp.float8_e4m3fn
+    block: Block = "row"
+    scale_dtype: DTypeLike = jnp.float32
+
+    def __post_init__(self) -> None:
+        scale_dtype = check_dtype("scale_dtype", self.scale_dtype, (jnp.dtype(jnp.float32), E8M0))
+        object.__setattr__(self, "dtype", check_dtype("dtype", self.dtype, FP8S))
+        object.__setattr__(self, "block", check_block(self.block))
+        object.__setattr__(self, "scale_dtype", scale_dtype)
+
+
+def check_block(block: Any) -> Block:
+    if isinstance(block, str) and block in _NAMED_BLOCKS:
+        return block  # type: ignore[return-value]
+    try:
+        rows, columns = map(operator.index, block)
+    except (TypeError, ValueError):
+        rows = columns = 0
+    if min(rows, columns) < 1:
+        raise ValueError(
+            f"block={block!r} is unknown; use 'tensor', 'row', 'column' or two positive sizes."
+        )
+    return rows, columns
+
+
+def as_matrix_shape(shape: Shape) -> Shape:
+    """A vector counts as one row."""
+    return (1,) * (2 - len(shape)) + shape
+
+
+def block_sizes(block: Block, shape: Shape) -> tuple[int, int]:
+    """The rows and columns of a whole block of an array of this shape."""
+    sizes = _NAMED_BLOCKS[block] if isinstance(block, str) else block
+    rows, columns = (
+        max(1, min(size or extent, extent))
+        for size, extent in zip(sizes, as_matrix_shape(shape)[-2:], strict=True)
+    )
+    return rows, columns
+
+
+def scale_shape(block: Block, shape: Shape) -> Shape:
+    """One entry for each block of each matrix."""
+    matrix = as_matrix_shape(shape)
+    sizes = _NAMED_BLOCKS[block] if isinstance(block, str) else block
+    grid = (ceil_div(n, size) if size else 1 for n, size in zip(matrix[-2:], sizes, strict=True))
+    return (*matrix[:-2], *grid)[len(matrix) - len(shape) :]
+
+
+def row_group(block: Block, shape: Shape) -> int | None:
+    """The elements that share a scale, if a kernel that holds a row can find the scale itself."""
+    if block == "row":
+        return shape[-1]
+    fits = not isinstance(block, str) and block[0] == 1 and shape[-1] % block[1] == 0
+    return int(block[1]) if fits and block[1] in (16, 32, 64, 128) else None
+
+
+def finite_size(value: jax.Array) -> jax.Array:
+    size = jnp.abs(value)
+    return jnp.where(size < jnp.inf, size, 0.0)
+
+
+def scale_for(largest_size: jax.Array, recipe: Fp8) -> jax.Array:
+    """The float32 scale that maps a block's largest finite size to the largest fp8 value."""
+    largest = np.float32(jnp.finfo(recipe.dtype).max)
+    if recipe.scale_dtype == E8M0:
+        # The difference of the bits is the quotient's exponent, rounded up without any error.
+        bits = lax.bitcast_convert_type(largest_size, jnp.int32) - int(largest.view(np.int32))
+        exponent = (bits + (2**_MANTISSA_BITS - 1)) >> _MANTISSA_BITS
+        scale_bits = (jnp.maximum(exponent, -126) + 127) << _MANTISSA_BITS
+        scale = lax.bitcast_convert_type(scale_bits, jnp.float32)
+    else:
+        scale = jnp.maximum(largest_size * float(1 / largest), 2.0**-126)
+    return jnp.where(largest_size == 0, 1.0, scale)
+
+
+def pack_scale(scale: jax.Array, recipe: Fp8) -> jax.Array:
+    """What `scale_for` gave, as operands hold it: float32, or the bytes of e8m0."""
+    if recipe.scale_dtype != E8M0:
+        return scale
+    return (lax.bitcast_convert_type(scale, jnp.int32) >> _MANTISSA_BITS).astype(jnp.uint8)
+
+
+def packed_scale_dtype(recipe: Fp8) -> DType:
+    return jnp.dtype(jnp.uint8 if recipe.scale_dtype == E8M0 else jnp.float32)
+
+
+def unpack_scale(scale: jax.Array) -> jax.Array:
+    if scale.dtype != jnp.uint8:
+        return scale.astype(jnp.float32)
+    code = scale.astype(jnp.int32)
+    # With this mantissa bit, the lowest code is the subnormal 2^-127 and the highest is NaN.
+    mantissa = jnp.where((code == 0) | (code == 255), jnp.int32(2 ** (_MANTISSA_BITS - 1)), 0)
+    return lax.bitcast_convert_type(code << _MANTISSA_BITS | mantissa, jnp.float32)
+
+
+def encode(value: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The bytes of the nearest fp8 values."""
+    return lax.bitcast_convert_type(narrow(value, dtype), jnp.uint8)
+
+
+def spread_scale(scale: jax.Array, block: Block, shape: Shape) -> jax.Array:
+    """Repeats each block's scale until the scales broadcast against an array of `shape`."""
+    for axis, size in zip((-1, -2)[: len(shape)], block_sizes(block, shape)[::-1], strict=False):
+        if scale.shape[axis] not in (1, shape[axis]):
+            scale = lax.slice_in_dim(jnp.repeat(scale, size, axis), 0, shape[axis], axis=axis)
+    return scale

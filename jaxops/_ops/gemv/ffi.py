@@ -1,0 +1,56 @@
+"""gemv through its handlers: any kernel dtype on the CPU, and fp8 matrices on CUDA."""
+
+import functools
+from math import prod
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._core import fp8
+from jaxops._core.chip import target_chip
+from jaxops._core.ffi_kernel import ffi_kernel, handler_scale
+from jaxops._core.ffi_library import call_handler
+from jaxops._core.shapes import ceil_div
+from jaxops._ops.gemv import batches
+from jaxops._ops.gemv.signature import Operands, Options
+
+# The terms that one CUDA block may sum within the error bound: along a row, and down a column.
+_MOST_ALONG_ROW = 16384
+_MOST_DOWN_COLUMN = 512
+
+
+def _cuda_splits(terms: int, result_shape: tuple[int, ...], transpose: bool) -> int:
+    """Into how many parts the terms are cut. A second kernel adds up the parts' sums."""
+    if not transpose:
+        return ceil_div(terms, _MOST_ALONG_ROW)
+    *batch, vectors, outputs = result_shape
+    tiles = prod(batch) * ceil_div(vectors, 4) * ceil_div(outputs, 256)
+    to_fill_the_chip = ceil_div(4 * target_chip().multiprocessors, tiles)
+    return max(ceil_div(terms, _MOST_DOWN_COLUMN), min(to_fill_the_chip, terms // 64))
+
+
+def _call(platform: str, flat: Operands, options: Options) -> jax.Array:
+    shape = batches.flat_result_shape(flat, options)
+    splits = _cuda_splits(flat.x.shape[-1], shape, options.transpose) if platform == "cuda" else 1
+    block_rows, block_columns = fp8.block_sizes(options.block, flat.a.shape)
+    return call_handler(
+        "gemv",
+        flat._replace(scale=handler_scale(flat.scale)),
+        [(shape, options.out_dtype), ((splits, *shape), jnp.float32) if splits > 1 else None],
+        transpose=options.transpose,
+        code_type=options.code_type.name if options.code_type else "",
+        block_rows=np.int64(block_rows),
+        block_columns=np.int64(block_columns),
+    )[0]
+
+
+def _run(operands: Operands, options: Options, platform: str) -> list[jax.Array]:
+    return batches.run_flat(functools.partial(_call, platform), operands, options)
+
+
+kernel = ffi_kernel(
+    _run,
+    lambda operands, options, _: batches.refusal(operands, options),
+    on_cuda=lambda operands, options: operands.a.dtype.itemsize == 1,
+)

@@ -1,0 +1,30 @@
+"""What a plan for the contraction kernel depends on."""
+
+import dataclasses
+
+from jaxops._core.dtypes import DType
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    matrices: int
+    vectors: int
+    outputs: int
+    terms: int
+    transposed: bool
+    a_dtype: DType
+    x_dtype: DType | None
+    scale_dtype: DType | None
+    block: tuple[int, int]
+
+    @property
+    def size_in_bytes(self) -> int:
+        return self.matrices * self.outputs * self.terms * self.a_dtype.itemsize
+
+    @property
+    def block_terms(self) -> int:
+        return self.block[not self.transposed]
+
+    @property
+    def scales_vary_with_terms(self) -> bool:
+        return self.block_terms < self.terms

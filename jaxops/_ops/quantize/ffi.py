@@ -1,0 +1,35 @@
+"""Quantisation through the CPU and CUDA handlers."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._core.ffi_kernel import ffi_kernel, handler_scale
+from jaxops._core.ffi_library import call_handler
+from jaxops._ops.quantize.routes import quantize_with
+from jaxops._ops.quantize.signature import Operands, Options
+from jaxops._ops.rms_norm import ffi as norm
+
+
+def _encode(x: jax.Array, scale: jax.Array, block: tuple[int, int], dtype: Any) -> jax.Array:
+    shape = (*jnp.broadcast_shapes(x.shape[:-2], scale.shape[:-2]), *x.shape[-2:])
+    return call_handler(
+        "encode",
+        [x, handler_scale(scale)],
+        [(shape, jnp.uint8)],
+        code_type=dtype.name,
+        block_rows=np.int64(block[0]),
+        block_columns=np.int64(block[1]),
+    )[0]
+
+
+def _run(operands: Operands, options: Options, platform: str) -> list[jax.Array]:
+    by_rows = functools.partial(norm.run_forward, platform=platform)
+    return quantize_with(operands, options, by_rows=by_rows, longest_row=math.inf, encode=_encode)
+
+
+kernel = ffi_kernel(_run, on_cuda=lambda operands, options: True)

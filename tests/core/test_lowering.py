@@ -1,0 +1,42 @@
+"""Full-size inputs get other plans than the interpreter's small ones, so they are lowered too."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from benchmarks.cases import SHAPES
+from tests.ops.test_rms_norm_gradients import gradients
+
+
+def array(*shape, dtype="bfloat16"):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def assert_lowers(fn, *args, **options):
+    traced = jax.jit(functools.partial(fn, implementation="pallas", **options)).trace(*args)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("shape", [e["shape"] for e in SHAPES["rms_norm"]["models"][:-1]], ids=str)
+def test_rms_norm(shape):
+    x, weight = array(*shape), array(shape[-1])
+    assert_lowers(jaxops.add_rms_norm, x, x, weight, out_dtype=jaxops.Fp8())
+    assert_lowers(gradients, x, weight, x)
+
+
+@pytest.mark.parametrize("trans", "NT")
+@pytest.mark.parametrize("vectors", [1, 8])
+@pytest.mark.parametrize("shape", SHAPES["gemv_models"]["sizes"][::2], ids=str)
+def test_gemv(shape, vectors, trans):
+    a, x = array(*shape), array(vectors, shape[trans == "N"])
+    in_blocks = jax.eval_shape(lambda a: jaxops.quantize(a, jaxops.Fp8(block=(128, 128))), a)
+    assert_lowers(jaxops.gemv, a, x, trans=trans)
+    assert_lowers(jaxops.gemv, in_blocks, x, trans=trans)
+
+
+@pytest.mark.parametrize("shape", [(100, 100), (300, 100, 100, 100), (2**31 + 4096,)], ids=str)
+def test_allclose(shape):
+    assert_lowers(jaxops.allclose, array(*shape), array(*shape))
