@@ -19,7 +19,7 @@ lint: install
 install: $(VENV)/installed
 	$(if $(PACKAGES),$(VENV)/bin/python -m pip install --quiet $(foreach each,$(PACKAGES),"$(each)"))
 
-$(VENV)/installed: pyproject.toml | $(VENV)/bin/python
+$(VENV)/installed: pyproject.toml $(wildcard ffi/* ffi/*/*) | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet --editable ".[test,lint]" $(foreach each,$(PACKAGES),"$(each)")
 	touch $@
 

@@ -1,5 +1,6 @@
 """Settings for the tests, and for the examples in docstrings and docs."""
 
+import importlib.util
 import os
 
 # Both must be set before JAX starts. Several test processes share one GPU.
@@ -23,6 +24,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")
+
+collect_ignore = [] if importlib.util.find_spec("flax") else ["jaxops/nnx.py", "tests/test_nnx.py"]
 
 
 @pytest.fixture(autouse=True)

@@ -19,9 +19,9 @@ from benchmarks.cases import (
     SHAPES,
     Case,
     Contender,
+    parse_recipe,
     parse_shape,
     random_arrays,
-    parse_recipe,
     with_jax,
     with_numpy,
     with_torch,
@@ -72,7 +72,7 @@ def _scan_over_indices(product: Callable[..., jax.Array], stack: Any, x: jax.Arr
     return jax.lax.fori_loop(0, len(stack), lambda index, x: product(stack, x, index=index), x)
 
 
-def _contenders(dtype: str, is_plain: bool, trans: str, vectors: int) -> Iterator[Contender]:
+def _contenders(dtype: str, is_plain: bool, trans: Any, vectors: int) -> Iterator[Contender]:
     ours = functools.partial(jaxops.gemv, trans=trans, implementation=runner.IMPLEMENTATION.value)
     plain = [dot, multiply_and_sum] if vectors == 1 else [dot]
     for name, product in [

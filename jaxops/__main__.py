@@ -18,7 +18,7 @@ class _Check(NamedTuple):
     name: str
     ours: Callable[..., Any]
     plain: Callable[..., Any]
-    arguments: tuple[jax.Array, ...]
+    arguments: tuple[Any, ...]
     error: Callable[[Any], str]
 
 
@@ -73,6 +73,15 @@ def _checks(rows: int, width: int) -> Iterator[_Check]:
         lambda results: _ulps(results[0], _formula(np, _exact(results[1]), weight64)),
     )
     yield _Check("gemv", jaxops.gemv, jnp.dot, (x, weight), lambda y: _ulps(y, x64 @ weight64))
+    quantized = jaxops.quantize(x, jaxops.Fp8(block=(128, 128)))
+    dequantized64 = _exact(quantized.dequantize())
+    yield _Check(
+        "gemv, fp8 blocks",
+        jaxops.gemv,
+        lambda a, x: a.dequantize(x.dtype) @ x,
+        (quantized, weight),
+        lambda y: _ulps(y, dequantized64 @ weight64),
+    )
     for name, b, expected in (("equal", x.copy(), True), ("different", other, False)):
         yield _Check(
             f"allclose, {name}",

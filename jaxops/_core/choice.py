@@ -74,7 +74,10 @@ def choose(
 
     def refusal(kernel: Kernel) -> str | None:
         if partitions > 1:
-            return f"XLA splits the call over {partitions} devices, and kernels need shard_map"
+            return (
+                f"XLA splits the call over {partitions} devices, "
+                "and kernels need explicit mesh axes or shard_map"
+            )
         return kernel.refusal(operands, options, platform)
 
     if requested is not None:

@@ -105,9 +105,9 @@ class Quantized:
             rows, columns = fp8.block_sizes(block, self.shape)
             places = places[..., np.arange(self.shape[-2]) // rows]
             block = "row" if block in ("tensor", "row") else (1, columns)
-        places = jnp.broadcast_to(places, self.shape[:depth])[index]
+        picked = jnp.broadcast_to(places, self.shape[:depth])[index]
         return pack(
-            codes[index], scale.reshape(-1, *scale.shape[depth:])[places], block, self.dtype
+            codes[index], scale.reshape(-1, *scale.shape[depth:])[picked], block, self.dtype
         )
 
     def __len__(self) -> int:

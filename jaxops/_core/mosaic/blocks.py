@@ -43,7 +43,7 @@ def window_scales(
 
 
 def gather_scales(ref: Any, layout: Layout, shape: Shape, grid: Sequence[Along]) -> jax.Array:
-    """Float32 scales from a 2-D ref. Along the last axis, `start` is a whole number of registers."""
+    """Float32 scales from a 2-D ref. On the last axis, `start` is a whole number of registers."""
     starts = [jnp.int32(along.start) for along in grid]
     if target_chip().interpreted:
         positions = (lax.broadcasted_iota(jnp.int32, shape, along.axis) for along in grid)

@@ -63,7 +63,7 @@ def deal_row(length: int, dtype: DTypeLike, threads: int, longest_run: int = 16)
 
 
 def deal_axes(*threads: int, run: int) -> tuple[Deal, ...]:
-    """Deals row-major axes, with this many threads each, so that neighbouring lanes are neighbours."""
+    """Deals row-major axes, with this many threads each, keeping adjacent lanes adjacent."""
     deals: list[Deal] = []
     free_lanes = LANES
     for count in reversed(threads):

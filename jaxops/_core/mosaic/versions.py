@@ -32,4 +32,5 @@ def _as_scalar(value: jax.Array) -> jax.Array:
 
 def input_ref_type() -> Any:
     """JAX 0.12 lets `inline_mgpu` take a kernel's input only with a promise not to write to it."""
-    return plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})
+    promise: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(**promise)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxops._core.choice import Implementation, check_implementation
 from jaxops._core.quantized import Quantized, as_plain
 from jaxops._core.shapes import with_rank
+from jaxops._core.sharding import on_shards, split_of
 from jaxops._ops.allclose.primitive import allclose_p
 from jaxops._ops.allclose.signature import DEFAULT_ATOL, DEFAULT_RTOL, Operands, Options
 
@@ -112,4 +113,12 @@ def _allclose(
             f"The shapes do not broadcast: {listed}. Make the trailing sizes equal or 1."
         ) from None
     aligned = jax.tree.map(lambda array: with_rank(array, rank), operands)
-    return allclose_p(aligned, Options(rank, equal_nan), implementation)[0]
+    labels = [range(rank)] * len(aligned)
+    split = split_of(aligned, labels)
+
+    def on_device(shards: Operands) -> list[jax.Array]:
+        (verdict,) = allclose_p(shards, Options(rank, equal_nan), implementation)
+        axes = tuple(jax.tree.leaves(split))
+        return [lax.pmin(verdict.astype(jnp.int32), axes).astype(bool) if axes else verdict]
+
+    return on_shards(on_device, aligned, labels, split, [()])[0]

@@ -18,7 +18,7 @@ from jaxops._core.mosaic.layout import THREADS, VECTOR_BYTES, Deal, Layout, deal
 from jaxops._core.mosaic.occupancy import fitting_teams
 from jaxops._core.mosaic.team import LARGEST_TEAM, Team
 from jaxops._core.mosaic.tiling import Index, Tiles, Window, share
-from jaxops._core.shapes import Shape, ceil_div, floor_power_of_two, full_shape, merge_axes
+from jaxops._core.shapes import ceil_div, floor_power_of_two, full_shape
 from jaxops._ops.allclose import batches, math
 from jaxops._ops.allclose.signature import Operands, Options
 

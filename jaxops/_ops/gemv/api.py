@@ -24,7 +24,7 @@ from jaxops._core.fp8 import unpack_scale
 from jaxops._core.quantized import Quantized, as_plain, unpack
 from jaxops._core.shapes import Shape, with_rank
 from jaxops._ops.gemv import math
-from jaxops._ops.gemv.primitive import gemv_p
+from jaxops._ops.gemv.sharding import sharded_gemv
 from jaxops._ops.gemv.signature import Operands, Options
 
 _DTYPES = FLOATS + COMPLEXES
@@ -111,7 +111,7 @@ def _gemv(a: Any, x: Any, y: Any, alpha: Any, beta: Any, index: Any, settings: A
         lambda v: with_rank(v, batch_rank + 1), (x, y, alpha, beta, index)
     )
     operands = Operands(matrix[0], x, y, alpha, beta, matrix[1], index)
-    return gemv_p(operands, options, implementation)[0]
+    return sharded_gemv(operands, options, implementation)
 
 
 def _as_index(value: Any, a_shape: Shape) -> jax.Array:

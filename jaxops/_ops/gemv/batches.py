@@ -13,7 +13,7 @@ _MATRIX_OPERANDS = ("a", "scale")
 
 
 def _batch_axes(operands: Operands) -> tuple[Shape, list[int], list[int]]:
-    """The batch shape, the axes along which the matrix varies, and those along which it is shared."""
+    """The batch shape, the axes along which the matrix varies, and those that share it."""
     rank = operands.x.ndim - 1
     batch = jnp.broadcast_shapes(*(each.shape[:rank] for each in jax.tree.leaves(operands)))
     matrix = jax.tree.leaves((operands.a, operands.scale, operands.index))

@@ -61,14 +61,20 @@ def _transpose(
     (cotangent,) = cotangents
     a, x, y, alpha, beta, _, _ = operands
     is_linear = ad.is_undefined_primal
-    if is_linear(alpha) or is_linear(beta) or (is_linear(a) and options.indexed):
+    if is_linear(a) and options.indexed:
         return gemv_p.reference_transpose(cotangents, operands, options, implementation)
     wide = arithmetic_dtype(cotangent.dtype)
 
     def scaled(factor: Any) -> jax.Array:
         return math.scale(None if factor is None else factor.astype(wide), cotangent.astype(wide))
 
-    da = dx = dy = None
+    da = dx = dy = dalpha = dbeta = None
+    if is_linear(alpha):
+        unscaled = operands._replace(y=None, alpha=None, beta=None)
+        (product,) = gemv_p(unscaled, dataclasses.replace(options, out_dtype=wide), implementation)
+        dalpha = sum_to(scaled(None) * product, alpha.aval)
+    if is_linear(beta):
+        dbeta = sum_to(scaled(None) * y.astype(wide), beta.aval)
     if is_linear(y):
         dy = sum_to(scaled(beta), y.aval)
     if is_linear(a):
@@ -87,7 +93,7 @@ def _transpose(
             operands._replace(x=cotangent, y=None, beta=None), flipped, implementation
         )
         dx = sum_to(product, x.aval)
-    return Operands(da, dx, dy)
+    return Operands(da, dx, dy, dalpha, dbeta)
 
 
 def _outer_product(

@@ -10,7 +10,7 @@ MOST_VECTORS = 16
 
 
 class Operands(NamedTuple):
-    """After the batch axes `a` and `scale` have two axes, and the others one, of size 1 for scalars.
+    """After the batch axes `a` and `scale` have two axes and the others one, of size 1 if scalar.
 
     An absent `alpha` or `beta` is 1. With a `scale`, `a` holds bytes. With an `index`, `a` and
     `scale` have a third axis before their two, from which it picks.
@@ -22,7 +22,7 @@ class Operands(NamedTuple):
     alpha: Any = None
     beta: Any = None
     scale: Any = None
-    index: Any = None  # type: ignore[assignment]
+    index: Any = None
 
 
 @dataclasses.dataclass(frozen=True)

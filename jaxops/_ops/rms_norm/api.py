@@ -15,9 +15,9 @@ from jaxops._core.choice import Implementation, check_implementation
 from jaxops._core.dtypes import FLOATS, FP8S, arithmetic_dtype, as_float_array, check_dtype
 from jaxops._core.fp8 import Fp8, row_group
 from jaxops._core.quantized import Quantized, as_plain, pack, refuse_gradient
-from jaxops._ops.quantize.api import quantize
 from jaxops._core.shapes import Shape, with_rank
-from jaxops._ops.rms_norm.primitive import rms_norm_p
+from jaxops._ops.quantize.api import quantize
+from jaxops._ops.rms_norm.sharding import sharded_norm
 from jaxops._ops.rms_norm.signature import Operands, Options
 
 
@@ -148,7 +148,7 @@ def _rms_norm(x: Any, residual: Any, weight: Any, bias: Any, settings: Any) -> l
     )
     if options.out_dtype in FP8S:
         operands = refuse_gradient(operands)
-    return rms_norm_p(operands, options, implementation)
+    return sharded_norm(operands, options, implementation)
 
 
 def _quantized_norm(
@@ -159,10 +159,10 @@ def _quantized_norm(
     group = row_group(recipe.block, shape)
     if not group or -1 not in options.axes or (len(options.axes) > 1 and recipe.block == "row"):
         # A scale that spans rows, or a part of one, needs a pass of its own.
-        y, *total = rms_norm_p(operands, options, implementation)
+        y, *total = sharded_norm(operands, options, implementation)
         return [quantize(y, recipe, implementation=implementation), *total]
     fused = dataclasses.replace(options, recipe=recipe)
-    codes, scale, *total = rms_norm_p(operands, fused, implementation)
+    codes, scale, *total = sharded_norm(operands, fused, implementation)
     return [pack(codes, scale, recipe.block, recipe.dtype), *total]
 
 

@@ -21,7 +21,7 @@ from jaxops._ops.gemv.signature import Operands, Options
 
 
 def sum_partials(partials: jax.Array, dtype: DTypeLike, *extras: Any) -> jax.Array:
-    """Adds up `[..., parts, n]` into `[..., 1, n]` within gemv's bound, and applies y, alpha, beta."""
+    """Sums `[..., parts, n]` to `[..., 1, n]` within gemv's bound; applies y, alpha and beta."""
     operands = Operands(partials[..., None, :, :], None, *extras)
     return contract(operands, Options(True, False, jnp.dtype(dtype)))
 

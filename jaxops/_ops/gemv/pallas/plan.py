@@ -1,6 +1,5 @@
 """Chooses how to multiply, the tile sizes, and how many blocks share a contraction."""
 
-import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -8,16 +7,16 @@ import jax.numpy as jnp
 from jaxops._core.chip import target_chip
 from jaxops._core.dtypes import FP8S
 from jaxops._core.mosaic.layout import LANES, THREADS, deal_axes, deal_row, widest_run
-from jaxops._core.mosaic.occupancy import fitting_teams, resident_teams
+from jaxops._core.mosaic.occupancy import fitting_teams
 from jaxops._core.mosaic.team import LARGEST_TEAM
 from jaxops._core.mosaic.tensor_core import GROUPS, LANES_PER_GROUP, TERMS_PER_LANE, TensorCoreTile
 from jaxops._core.mosaic.tiling import INT32_LIMIT
 from jaxops._core.shapes import ceil_div, ceil_power_of_two, floor_power_of_two
 from jaxops._ops.gemv.pallas import pipelined_product
 from jaxops._ops.gemv.pallas.pipelined_product import PipelinedProduct
+from jaxops._ops.gemv.pallas.problem import Problem
 from jaxops._ops.gemv.pallas.register_product import RegisterProduct
 from jaxops._ops.gemv.pallas.scalar_product import ScalarProduct
-from jaxops._ops.gemv.pallas.problem import Problem
 from jaxops._ops.gemv.pallas.sharing import MOST_STEPS, Plan, share_terms
 from jaxops._ops.gemv.pallas.work import in_matrix_order
 

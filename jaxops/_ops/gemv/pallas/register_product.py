@@ -19,7 +19,7 @@ class RegisterProduct:
 
     tile: TensorCoreTile
     scales_sums: bool = False
-    """Whether scales go on each warp's sums. If not, they are powers of two and go on the values."""
+    """Whether scales go on each warp's sums. The others are powers of two and go on values."""
 
     @property
     def result_layout(self) -> Layout:

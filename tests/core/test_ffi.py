@@ -1,0 +1,186 @@
+"""The native handlers: wrong buffers, instruction sets, thread counts and versions."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops._core import ffi_library
+from jaxops._core.chip import Chip, assume_chip
+from tests.support import ON_GPU
+
+BLOCKS = {"code_type": "float8_e4m3fn", "block_rows": 2, "block_columns": 16}
+NORM = {"eps": 1e-6, "weight_offset": 0.0}
+ROWS, ROW = ((3, 32), "float32"), ((1, 32), "float32")
+# For each handler a right call: operands, results and attributes.
+CALLS = {
+    "gemv": (
+        [
+            ((2, 3, 4, 32), "uint8"),
+            ((2, 5, 32), "float32"),
+            ((2, 5, 4), "float32"),
+            ((1, 5, 1), "float32"),
+            ((2, 1, 1), "float32"),
+            ((2, 3, 2, 2), "float32"),
+            ((2, 1, 1), "int32"),
+        ],
+        [((2, 5, 4), "float32"), ((2, 2, 5, 4), "float32")],
+        BLOCKS | {"transpose": False},
+    ),
+    "rms_norm": (
+        [ROWS, ROWS, ROW, ROW],
+        [((3, 32), "uint8"), ((3, 2), "float32"), ROWS],
+        NORM | {"normalise": True, "code_type": "float8_e5m2"},
+    ),
+    "encode": ([((2, 4, 32), "float32"), ((2, 2, 2), "float32")], [((2, 4, 32), "uint8")], BLOCKS),
+}
+if not ON_GPU:
+    CALLS["rms_norm_backward"] = ([ROWS, ROW, ROWS, ROWS], [ROWS, ROWS, ROW, ROW], NORM)
+    CALLS["allclose"] = (
+        [ROWS, ROWS, ROW, ((3, 1), "float32")],
+        [((3, 1), "bool")],
+        {"equal_nan": True},
+    )
+
+
+def call(name, operands, results, attributes):
+    typed = {
+        k: {float: np.float32, int: np.int64}.get(type(v), type(v))(v)
+        for k, v in attributes.items()
+    }
+    arrays = [np.ones(shape, dtype) for shape, dtype in operands]
+    return jax.block_until_ready(ffi_library.call_handler(name, arrays, results, **typed))
+
+
+def wrong_types(shape, dtype):
+    """No handler takes any of these for a buffer that has this type in a right call."""
+    yield shape, "int16"
+    yield (*shape, 7), dtype
+    yield (1,) * 11, dtype
+    yield (*shape[:-1], 37), dtype
+    yield shape[:-1], dtype
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_wrong_buffer_is_an_error(name):
+    operands, results, attributes = CALLS[name]
+    call(name, operands, results, attributes)
+    buffers = operands + results
+    for position, buffer in enumerate(buffers):
+        for wrong in wrong_types(*buffer):
+            changed = [*buffers[:position], wrong, *buffers[position + 1 :]]
+            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"jaxops: .* must"):
+                call(name, changed[: len(operands)], changed[len(operands) :], attributes)
+
+
+@pytest.mark.parametrize("name", ["gemv", "encode"])
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"block_rows": 0},
+        {"block_rows": 1},
+        {"block_columns": -16},
+        {"block_columns": 2**62},
+        {"code_type": "e4"},
+        {"code_type": ""},
+    ],
+    ids=str,
+)
+def test_a_wrong_attribute_is_an_error(name, wrong):
+    operands, results, attributes = CALLS[name]
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"jaxops: .* must"):
+        call(name, operands, results, attributes | wrong)
+
+
+def in_new_process(*arguments, **settings):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | settings
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("instructions", ffi_library.supported_instruction_sets())
+def test_each_instruction_set_passes_the_suites(instructions):
+    if instructions == ffi_library.instruction_set() and not ON_GPU:
+        pytest.skip("this process runs the suites on it")
+    pytest_arguments = [
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "ffi",
+        "tests/ops",
+    ]
+    assert " passed" in in_new_process(*pytest_arguments, JAXOPS_CPU_INSTRUCTIONS=instructions)
+
+
+DIGEST = """
+import hashlib, os, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+from tests.core.test_transformations import *
+x, weight = normal(0, (1500, 1024)), normal(1, 1024)
+one_long_row = gradients(x.ravel(), None, x.ravel())
+results = jax.tree.leaves([everything(x, weight), jaxops.gemv(x, x[:, 0], trans="T"), one_long_row])
+print(hashlib.sha256(b"".join(np.asarray(each).tobytes() for each in results)).hexdigest())
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="XLA sizes its pool by affinity")
+def test_the_number_of_threads_changes_no_bit():
+    digests = {
+        in_new_process("-c", DIGEST, cores, JAX_NUM_CPU_DEVICES="1") for cores in ("1", "64")
+    }
+    assert len(digests) == 1
+
+
+def test_a_library_too_new_for_jaxlib_leaves_jax_working(tmp_path):
+    header = tmp_path / "xla/ffi/api/c_api.h"
+    header.parent.mkdir(parents=True)
+    header.write_text("#define XLA_FFI_API_MAJOR 0\n#define XLA_FFI_API_MINOR 1\n")
+    code = f"""
+import jax, pytest
+jax.ffi.include_dir = lambda: {str(tmp_path)!r}
+import jaxops
+x = jax.numpy.ones(4)
+with pytest.raises(RuntimeError, match="has 0.1. Upgrade jaxlib"):
+    jaxops.rms_norm(x)
+print(jaxops.rms_norm(x, eps=0, implementation="xla").sum())
+"""
+    assert float(in_new_process("-c", code)) == 4
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "has_cuda", "target"),
+    [
+        ((9, 0), "float8_e4m3fn", True, "mosaic_gpu"),
+        ((9, 0), "float8_e4m3fnuz", True, "jaxops_gemv"),
+        ((8, 0), "float8_e4m3fn", True, "jaxops_gemv"),
+        ((8, 0), "float8_e4m3fn", False, None),
+    ],
+)
+def test_which_implementation_fp8_gets_on_cuda(monkeypatch, chip, dtype, has_cuda, target):
+    monkeypatch.setattr(ffi_library, "has_cuda", lambda: has_cuda)
+
+    def lower(**options):
+        traced = jax.jit(lambda a: jaxops.gemv(a, jnp.ones(64), **options)).trace(
+            jnp.ones((64, 64), dtype)
+        )
+        with assume_chip(Chip(chip, 108)):
+            return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    if target:
+        assert f"custom_call @{target}" in lower()
+    else:
+        assert "custom_call" not in lower()
+        with pytest.raises(ValueError, match="built without nvcc"):
+            lower(implementation="ffi")
