@@ -118,7 +118,9 @@ def _ceilings() -> tuple[float, float, float]:
     copy = Contender("copy", jax.jit(jnp.negative))
     launch = _time(copy, [(large[0, :1],)])
     read = _time(Contender("read", jax.jit(lambda array: array.sum(1))), [(large,)])
-    return launch, (read - launch) / size, (_time(copy, [(large,)]) - launch) / size
+    # On a CPU, a result of the full size would be fresh memory, and page faults would be timed.
+    pieces = [(piece,) for piece in jnp.split(large, 1 if on_gpu() else 32)]
+    return launch, (read - launch) / size, (_time(copy, pieces) - launch) * len(pieces) / size
 
 
 def _limit(bytes_read: int, bytes_written: int) -> float:

@@ -57,7 +57,7 @@ def test_allclose_stops_other_blocks_only_after_a_mismatch(position):
     assert jax.vmap(jaxops.allclose)(a, a.at[1, position].set(2)).tolist() == [True, False]
 
 
-@pytest.mark.slow
+@pytest.mark.stress
 def test_more_than_2_to_the_31_elements():
     rows, length = 2**19 + 1, 4096
     last_row = jax.lax.broadcasted_iota(jnp.int32, (rows, 1), 0) == rows - 1

@@ -42,10 +42,14 @@ class _Rescaling(NamedTuple):
     threshold: float
 
 
-def _rescalings(stored: DType, arithmetic: DType, eps: float) -> list[_Rescaling]:
+def squares_can_overflow(stored: DType, arithmetic: DType) -> bool:
+    return bool(2 * jnp.finfo(stored).maxexp > jnp.finfo(arithmetic).maxexp)
+
+
+def _rescalings(stored: DType | None, arithmetic: DType, eps: float) -> list[_Rescaling]:
     limits = jnp.finfo(arithmetic)
     rescalings = []
-    if 2 * jnp.finfo(stored).maxexp > limits.maxexp:
+    if stored is not None and squares_can_overflow(stored, arithmetic):
         # 2^-18 more leaves room for the sum of 2^35 squares.
         rescalings.append(_Rescaling(-limits.maxexp // 2 - 18, -8, True, float(limits.max)))
     # Squares that underflow cannot be felt beside a mean, or an eps, this large.
@@ -55,8 +59,11 @@ def _rescalings(stored: DType, arithmetic: DType, eps: float) -> list[_Rescaling
     return rescalings
 
 
-def normalise(rows: Rows, x: jax.Array, stored: DType, eps: float) -> Normalised:
-    """Normalises any finite row in one pass, by summing its squares at up to three scales."""
+def normalise(rows: Rows, x: jax.Array, stored: DType | None, eps: float) -> Normalised:
+    """Normalises any finite row in one pass, by summing its squares at up to three scales.
+
+    `stored` is the dtype that bounds `x`, or None if the caller has ruled out an overflow.
+    """
     rescalings = _rescalings(stored, x.dtype, eps)
     scaled = [x * rows.constant(2.0**each.sum_exponent, x.dtype) for each in rescalings]
     plain_sum, *scaled_sums = rows.sums(*(value * value for value in (x, *scaled)))

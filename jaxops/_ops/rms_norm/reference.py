@@ -23,6 +23,10 @@ from jaxops._ops.rms_norm.signature import (
     TangentOperands,
 )
 
+_SHRUNK_EXPONENT = 40
+# A shrunk row of up to 2^35 elements has a mean square that does not feel such an eps.
+_NEGLIGIBLE_EPS = 2.0**19
+
 
 @dataclasses.dataclass(frozen=True)
 class _Rows:
@@ -102,7 +106,32 @@ def _widen_all[T](operands: T, options: Options) -> T:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 2, 3))
 def _normalise(rows: _Rows, x: jax.Array, stored: DType, eps: Any) -> math.Normalised:
-    return math.normalise(rows, x, stored, eps)
+    def side_by_side(x: jax.Array) -> math.Normalised:
+        return math.normalise(rows, x, stored, eps)
+
+    if (
+        x.dtype != jnp.float32
+        or eps > _NEGLIGIBLE_EPS
+        or not math.squares_can_overflow(stored, x.dtype)
+    ):
+        return side_by_side(x)
+    # XLA fuses reductions that follow each other on a GPU, and is faster with the others on a CPU.
+    in_sequence = functools.partial(_shrink_and_normalise, rows, eps)
+    return lax.platform_dependent(x, cuda=in_sequence, default=side_by_side)
+
+
+def _shrink_and_normalise(rows: _Rows, eps: float, x: jax.Array) -> math.Normalised:
+    shrink = _shrinking_factor(rows, x)
+    unit, factor, prescale = math.normalise(rows, x * shrink, None, eps)
+    return math.Normalised(unit, factor, shrink if prescale is None else shrink * prescale)
+
+
+def _shrinking_factor(rows: _Rows, x: jax.Array) -> jax.Array:
+    """1, or the power of two that brings a row's largest size down to `_SHRUNK_EXPONENT`."""
+    largest = jnp.max(jnp.abs(x), rows.axes, keepdims=True, initial=2.0**_SHRUNK_EXPONENT)
+    exponent_bits = lax.bitcast_convert_type(largest, jnp.int32) & (0xFF << 23)
+    excess = exponent_bits - ((127 + _SHRUNK_EXPONENT) << 23)
+    return lax.bitcast_convert_type((127 << 23) - excess, jnp.float32)
 
 
 @_normalise.defjvp

@@ -1,6 +1,7 @@
 """Which gemv calls the contraction kernel serves."""
 
 import functools
+import math
 
 import jax.numpy as jnp
 
@@ -28,6 +29,10 @@ def drawback(operands: Operands, options: Options) -> str | None:
     is_plain_float32 = operands.a.dtype == jnp.float32 and not options.indexed
     if is_plain_float32 and batches.vector_count(operands) > most:
         return f"XLA is faster for more than {most} float32 vectors"
+    # These took 3.3 us to XLA's 2.1 with 68 rows, and 1.9 us to its 2.4 with 112.
+    is_short = options.transpose and math.prod(operands.a.shape[:-1]) < 96
+    if is_short and operands.a.dtype.itemsize > 1 and batches.vector_count(operands) > 1:
+        return "XLA is faster for several vectors against so few rows"
     return None
 
 
