@@ -35,8 +35,9 @@ def widen(array: jax.Array, dtype: DTypeLike) -> jax.Array:
     After a cast down in the same fusion XLA drops both casts, and with them the rounding.
     """
     if array.dtype == jnp.bfloat16:
-        bits = lax.bitcast_convert_type(array, jnp.uint16).astype(jnp.uint32)
-        array = lax.bitcast_convert_type(bits << 16, jnp.float32)
+        bits = lax.bitcast_convert_type(array, jnp.int16).astype(jnp.int32)
+        # A shift would keep XLA from fusing this into a normalisation on a GPU.
+        array = lax.bitcast_convert_type(bits * 2**16, jnp.float32)
     elif array.dtype == jnp.float16:
         # A narrower exponent would flush float16's subnormals.
         array = lax.reduce_precision(array.astype(jnp.float32), exponent_bits=8, mantissa_bits=10)

@@ -54,7 +54,9 @@ def forward(operands: Operands, options: Options) -> list[jax.Array]:
     if residual is not None:
         sums.append((x + residual).astype(operands.sum_dtype))
         x = widen(sums[0], x.dtype)
-    unit = _normalise(_Rows.of(x, options), x, operands.sum_dtype, options.eps).unit
+    unit = _normalise(
+        _Rows.of(x, options), x, operands.sum_dtype, options.eps, _for_one_kernel
+    ).unit
     y = math.affine(unit, weight, bias, options.weight_offset)
     results = [narrow(y, options.out_dtype)]
     if options.recipe:
@@ -104,18 +106,12 @@ def _widen_all[T](operands: T, options: Options) -> T:
     return jax.tree.map(lambda array: widen(array, dtype), operands)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 2, 3))
-def _normalise(rows: _Rows, x: jax.Array, stored: DType, eps: Any) -> math.Normalised:
-    def side_by_side(x: jax.Array) -> math.Normalised:
-        return math.normalise(rows, x, stored, eps)
-
-    if (
-        x.dtype != jnp.float32
-        or eps > _NEGLIGIBLE_EPS
-        or not math.squares_can_overflow(stored, x.dtype)
-    ):
+def _for_one_kernel(rows: _Rows, x: jax.Array, stored: DType, eps: float) -> math.Normalised:
+    """On a GPU, XLA fuses the whole forward pass only if its reductions follow each other."""
+    side_by_side = functools.partial(math.normalise, rows, stored=stored, eps=eps)
+    can_shrink = x.dtype == jnp.float32 and eps <= _NEGLIGIBLE_EPS
+    if not (can_shrink and math.squares_can_overflow(stored, x.dtype)):
         return side_by_side(x)
-    # XLA fuses reductions that follow each other on a GPU, and is faster with the others on a CPU.
     in_sequence = functools.partial(_shrink_and_normalise, rows, eps)
     return lax.platform_dependent(x, cuda=in_sequence, default=side_by_side)
 
@@ -134,11 +130,20 @@ def _shrinking_factor(rows: _Rows, x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type((127 << 23) - excess, jnp.float32)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 2, 3, 4))
+def _normalise(
+    rows: _Rows, x: jax.Array, stored: DType, eps: Any, formula: Any = math.normalise
+) -> math.Normalised:
+    return formula(rows, x, stored, eps)
+
+
 @_normalise.defjvp
-def _normalise_jvp(rows: _Rows, stored: DType, eps: Any, primals: Any, tangents: Any) -> Any:
+def _normalise_jvp(
+    rows: _Rows, stored: DType, eps: Any, formula: Any, primals: Any, tangents: Any
+) -> Any:
     """Differentiating the sums themselves would meet the infinities of the unused scales."""
     (x,), (dx,) = primals, tangents
-    normalised = _normalise(rows, x, stored, eps)
+    normalised = _normalise(rows, x, stored, eps, formula)
     along = math.component_along(rows, normalised, dx)
     return normalised, math.Normalised(
         math.apply_jacobian(rows, normalised, dx),
