@@ -39,7 +39,9 @@ class Case:
     contenders: Sequence[Contender]
     """jaxops first, and then plain JAX, against which all results are checked."""
     steps: int = 1
-    """Above 1, the case is a whole program, and its wall time is reported for one step."""
+    """Times and sizes are reported for one step."""
+    is_program: bool = False
+    """A whole program is measured in wall time, on a GPU too."""
 
 
 def with_jax(name: str, fn: Callable[..., Any], **options: Any) -> Contender:

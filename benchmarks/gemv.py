@@ -121,6 +121,7 @@ def _case(dtype: str, weights: str, text: str, trans: str, vectors: int) -> Case
         steps * jnp.dtype(dtype).itemsize * vectors * outputs,
         list(_contenders(dtype, recipe is None, trans, vectors)),
         steps,
+        is_program=bool(_SCAN.value),
     )
 
 

@@ -70,7 +70,7 @@ def _measure(case: Case) -> report.Result:
     for contender in case.contenders:
         prepared = [contender.prepare(*arguments) for arguments in copies]
         _check(case, contender, prepared[0], expected)
-        time = _time(contender, prepared, wall=case.steps > 1) / case.steps
+        time = _time(contender, prepared, wall=case.is_program) / case.steps
         seconds[contender.name] = min(time, seconds.get(contender.name, time))
     calls = jaxops.explain(case.contenders[0].fn, *copies[0])
     return report.Result(

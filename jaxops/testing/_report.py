@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -47,7 +47,7 @@ class UlpReport:
     def mean(self) -> float:
         return self.total / self.count if self.count else 0.0
 
-    def __add__(self, other: "UlpReport") -> "UlpReport":
+    def __add__(self, other: Self) -> Self:
         if not isinstance(other, UlpReport):
             return NotImplemented
         return dataclasses.replace(
@@ -61,9 +61,12 @@ class UlpReport:
         if not self.count:
             return "no elements"
         return (
-            f"max {self.max:.4g} ULP at {self.worst_index}, where {self.worst_actual} should be "
+            f"max {self.max:.4g} ULP at {self._worst_place()}, where {self.worst_actual} should be "
             f"{self.worst_reference}; mean {self.mean:.3g} over {self.count} elements"
         )
+
+    def _worst_place(self) -> str:
+        return str(self.worst_index)
 
 
 def ulp_report(

@@ -1,6 +1,8 @@
 """The native handlers: wrong buffers, instruction sets, thread counts and versions."""
 
 import os
+import pathlib
+import random
 import subprocess
 import sys
 
@@ -12,6 +14,7 @@ import pytest
 import jaxops
 from jaxops._core import ffi_library
 from jaxops._core.chip import Chip, assume_chip
+from tests.core.test_transformations import WEIGHT, X, everything
 from tests.support import ON_GPU
 
 BLOCKS = {"code_type": "float8_e4m3fn", "block_rows": 2, "block_columns": 16}
@@ -97,6 +100,40 @@ def test_a_wrong_attribute_is_an_error(name, wrong):
         call(name, operands, results, attributes | wrong)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS)
+def test_thousands_of_wrong_calls_are_errors(name):
+    operands, results, attributes = CALLS[name]
+    rng = random.Random(0)
+    dtypes = ["float32", "bfloat16", "float16", "uint8", "int32", "bool", "float8_e5m2"]
+    for _ in range(2000):
+        buffers = operands + results
+        certain, *others = rng.sample(range(len(buffers)), 3)
+        buffers[certain] = rng.choice(list(wrong_types(*buffers[certain])))
+        for position in others[: rng.randrange(3)]:
+            buffers[position] = rng.choices([1, 2, 3, 32], k=rng.randrange(5)), rng.choice(dtypes)
+        sizes = [0, -1, 1, 2, 16, 2**31, 2**63 - 1]
+        blocks = {key: rng.choice(sizes) for key in attributes if key.startswith("block")}
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"jaxops: .* must"):
+            call(name, buffers[: len(operands)], buffers[len(operands) :], attributes | blocks)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_memory_stays_flat():
+    def resident_bytes_after(calls):
+        for _ in range(calls):
+            jax.block_until_ready(program(x, weight))
+        return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf(
+            "SC_PAGESIZE"
+        )
+
+    program, x, weight = jax.jit(everything), jnp.asarray(X), jnp.asarray(WEIGHT)
+    warm = resident_bytes_after(10_000)
+    # The smallest leak, of one allocation a call, would be 3 MB.
+    assert resident_bytes_after(100_000) - warm < 2**21
+
+
 def in_new_process(*arguments, **settings):
     environment = os.environ | {"JAX_PLATFORMS": "cpu"} | settings
     done = subprocess.run(
@@ -110,17 +147,7 @@ def in_new_process(*arguments, **settings):
 def test_each_instruction_set_passes_the_suites(instructions):
     if instructions == ffi_library.instruction_set() and not ON_GPU:
         pytest.skip("this process runs the suites on it")
-    pytest_arguments = [
-        "-m",
-        "pytest",
-        "-q",
-        "-x",
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        "ffi",
-        "tests/ops",
-    ]
+    pytest_arguments = ["-m", "pytest", "-qx", "-pno:cacheprovider", "-kffi", "tests/ops"]
     assert " passed" in in_new_process(*pytest_arguments, JAXOPS_CPU_INSTRUCTIONS=instructions)
 
 

@@ -1,0 +1,99 @@
+"""Decodes greedily with a small Llama, on jaxops and on plain JAX.
+
+python examples/decode.py --prompt "The capital of France is" --weights bf16 --tokens 32
+"""
+
+import functools
+import json
+import pathlib
+import time
+from typing import Any
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import llama
+import numpy as np
+import safetensors.numpy
+import tokenizers
+from absl import app, flags, logging
+
+_MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A name or a folder.")
+_PROMPT = flags.DEFINE_string(
+    "prompt", "The three largest planets of the solar system are", "The text to continue."
+)
+_WEIGHTS = flags.DEFINE_enum("weights", "bf16", ["bf16", "fp8", "f32"], "How matrices are stored.")
+_TOKENS = flags.DEFINE_integer("tokens", 32, "How many tokens to add.", lower_bound=1)
+_SCAN = flags.DEFINE_bool("scan", False, "Scans over stacked layers, which compiles faster.")
+_MATRICES = {
+    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "out": ["self_attn.o_proj"],
+    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "down": ["mlp.down_proj"],
+}
+_GAINS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+
+
+def load(folder: pathlib.Path, weights: str, stacked: bool) -> tuple[llama.Config, Any]:
+    settings = json.loads((folder / "config.json").read_text())
+    if settings.get("model_type") != "llama" or settings.get("rope_scaling"):
+        raise app.UsageError(f"{folder} must hold a Llama without rope_scaling.")
+    config = llama.Config(*(settings[name] for name in llama.Config._fields))
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+
+    def layer(number: int) -> dict[str, Any]:
+        def joined(names: list[str]) -> Any:
+            return np.concatenate([tensors[f"model.layers.{number}.{n}.weight"] for n in names])
+
+        matrices = {key: llama.store(joined(names), weights) for key, names in _MATRICES.items()}
+        return matrices | {key: jnp.asarray(joined([name])) for key, name in _GAINS.items()}
+
+    layers = [layer(number) for number in range(config.num_hidden_layers)]
+    embedding = tensors["model.embed_tokens.weight"]
+    return config, {
+        "embedding": jnp.asarray(embedding, jnp.float32),
+        "layers": jax.tree.map(lambda *each: jnp.stack(each), *layers) if stacked else layers,
+        "norm": jnp.asarray(tensors["model.norm.weight"]),
+        "head": llama.store(tensors.get("lm_head.weight", embedding), weights),
+    }
+
+
+def decode(config: llama.Config, ops: llama.Ops, model: Any, prompt: list[int]) -> Any:
+    """Returns the new tokens, their rate, and the logits after each token of the prompt."""
+    step = jax.jit(functools.partial(llama.step, config, ops), donate_argnums=1)
+    cache = llama.empty_cache(config, len(prompt) + _TOKENS.value, _SCAN.value)
+    prompt_logits, tokens = [], []
+    for position, token in enumerate(prompt):
+        logits, cache = step(model, cache, token, position)
+        prompt_logits.append(np.asarray(logits))
+    start = time.perf_counter()
+    for position in range(len(prompt), len(prompt) + _TOKENS.value):
+        tokens.append(int(np.argmax(np.asarray(logits))))
+        logits, cache = step(model, cache, tokens[-1], position)
+    logits.block_until_ready()
+    return tokens, len(tokens) / (time.perf_counter() - start), np.stack(prompt_logits)
+
+
+def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
+    folder = pathlib.Path(_MODEL.value)
+    if not folder.is_dir():
+        files = ["config.json", "tokenizer.json", "model.safetensors"]
+        folder = pathlib.Path(huggingface_hub.snapshot_download(_MODEL.value, allow_patterns=files))
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    prompt = list(tokenizer.encode(_PROMPT.value).ids)
+    if not prompt:
+        raise app.UsageError("--prompt is empty.")
+    config, model = load(folder, _WEIGHTS.value, _SCAN.value)
+    tokens, rate, logits = decode(config, llama.JAXOPS, model, prompt)
+    print(tokenizer.decode(prompt + tokens), end="\n\n")
+    if len(prompt) > 1:
+        chances = jax.nn.log_softmax(logits)[np.arange(len(prompt) - 1), np.array(prompt[1:])]
+        print(f"perplexity of the prompt: {np.exp(-chances.mean()):.3f}")
+    print(f"jaxops:    {rate:.1f} tokens/s", flush=True)
+    plain_rate = max(decode(config, ops, model, prompt)[1] for ops in llama.PLAIN)
+    print(f"plain JAX: {plain_rate:.1f} tokens/s")
+
+
+if __name__ == "__main__":
+    app.run(main)
