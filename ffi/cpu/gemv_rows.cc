@@ -9,12 +9,18 @@ namespace {
 // Float32 chains of 32 products and then of 16 such sums, under a float64 sum, meet the bound.
 constexpr int64_t kSegment = 32 * kWidth;
 constexpr int kSegmentsInChain = 16;
-constexpr int64_t kTaskBytes = 32 << 10;
+constexpr int64_t kTaskBytes = 256 << 10;
+constexpr int64_t kBytesAhead = 1024;
 // Every tile height divides this.
 constexpr int64_t kRowsInStep = 12;
 
+// A tile's rows lie apart, since a core reads several streams faster than one.
+struct TileRows {
+  int64_t first, stride, end;
+};
+
 template <Format kFormat, int kRows, int kVectors>
-void DotTile(const Matrix& matrix, const float* x, bool scaled, int64_t first_row, int first_vector) {
+void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile, int first_vector) {
   const GemvCall& call = matrix.call;
   const int64_t terms = matrix.columns, block = scaled ? call.scales.block_columns : terms;
   // A tile that is not full repeats its last row or vector.
@@ -22,7 +28,7 @@ void DotTile(const Matrix& matrix, const float* x, bool scaled, int64_t first_ro
   const float* vectors[kVectors];
   int64_t first_scale[kRows] = {};
   for (int r = 0; r < kRows; ++r) {
-    const int64_t row = Min(first_row + r, call.Outputs() - 1);
+    const int64_t row = Min(tile.first + r * tile.stride, tile.end - 1);
     rows[r] = matrix.Row<kFormat>(row);
     if (scaled) first_scale[r] = call.scales.RowStart(matrix.scale_matrix, row);
   }
@@ -46,8 +52,7 @@ void DotTile(const Matrix& matrix, const float* x, bool scaled, int64_t first_ro
       };
       const int64_t end = Min(Min(terms, block_end), at + kSegment);
       for (; at + kPairWidth <= end; at += kPairWidth) {
-        // The next tile's rows are too short for the hardware to see them coming.
-        for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows[r] + (at + kRows * terms) * SizeOf(kFormat));
+        for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows[r] + at * SizeOf(kFormat) + kBytesAhead);
         add([](const char* from) { return LoadPair<kFormat>(from); },
             [](const char* from) { return LoadPair<Format::kF32>(from); });
       }
@@ -69,9 +74,9 @@ void DotTile(const Matrix& matrix, const float* x, bool scaled, int64_t first_ro
     }
   }
 
-  for (int r = 0; r < Min(kRows, call.Outputs() - first_row); ++r) {
+  for (int64_t r = 0, row = tile.first; r < kRows && row < tile.end; ++r, row += tile.stride) {
     for (int v = 0; v < Min(kVectors, call.Vectors() - first_vector); ++v) {
-      call.Finish(matrix.entry, first_vector + v, first_row + r, totals[r][v] * kPairUnit<kFormat>);
+      call.Finish(matrix.entry, first_vector + v, row, totals[r][v] * kPairUnit<kFormat>);
     }
   }
 }
@@ -87,9 +92,11 @@ void DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
     scaled_x[at] = matrix.x[at] * scales.At(matrix.scale_matrix, 0, at % matrix.columns);
   }
   const float* const x = by_column ? scaled_x.data() : matrix.x;
-  for (int64_t row = begin; row < end; row += kRows) {
+  const bool scaled = IsFp8(kFormat) && scales.grid && !by_column;
+  const int64_t stride = CeilDiv(end - begin, kRows);
+  for (int64_t row = begin; row < begin + stride; ++row) {
     for (int vector = 0; vector < call.Vectors(); vector += kVectors) {
-      DotTile<kFormat, kRows, kVectors>(matrix, x, IsFp8(kFormat) && scales.grid && !by_column, row, vector);
+      DotTile<kFormat, kRows, kVectors>(matrix, x, scaled, {row, stride, end}, vector);
     }
   }
 }
