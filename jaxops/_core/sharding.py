@@ -4,6 +4,7 @@ The primitives see only whole arrays or one device's shard. `shard_map` brings t
 batching rules, and with them the all-reduce of a replicated operand's gradient.
 """
 
+import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -33,10 +34,8 @@ def split_of(
 
 
 def shard_count(operands: Any, axes: tuple[str, ...]) -> int:
-    count = 1
-    for axis in axes:
-        count *= _mesh(operands).shape[axis]
-    return count
+    sizes = _mesh(operands).shape
+    return math.prod(sizes[axis] for axis in axes)
 
 
 def on_shards(
