@@ -8,6 +8,21 @@ namespace jaxops {
 
 inline constexpr int kMostVectors = 16;
 
+// Turns the products of one vector into its results.
+struct Finisher {
+  float alpha, beta;
+  const void* y;
+  void* result;
+  Format y_format, result_format;
+
+  // As in BLAS, a zero factor ignores its term, even a NaN.
+  JAXOPS_INLINE void operator()(int64_t output, float product) const {
+    float value = alpha == 0 ? 0 : alpha * product;
+    if (y) value += beta == 0 ? 0 : beta * LoadElement(y_format, y, output);
+    StoreElement(result_format, result, output, value);
+  }
+};
+
 struct GemvCall {
   Array a;  // [*batch, stack, rows, columns]
   Array x, y, alpha, beta, index, result;  // [*batch, vectors, length]
@@ -31,16 +46,12 @@ struct GemvCall {
     return stacks.Follow(result, BatchRank(), entry) * size + (position < 0 ? 0 : Min(position, size - 1));
   }
 
-  // As in BLAS, a zero factor ignores its term, even a NaN.
-  JAXOPS_INLINE void Finish(int64_t entry, int vector, int64_t output, float product) const {
+  JAXOPS_INLINE Finisher FinisherOf(int64_t entry, int vector) const {
     const int64_t row = entry * Vectors() + vector;
-    const auto times = [&](const Array& factors, float term) {
-      const float factor = factors ? LoadElement(factors.format, factors.Row(result, row), 0) : 1;
-      return factor == 0 ? 0 : factor * term;
+    const auto factor = [&](const Array& factors) {
+      return factors ? LoadElement(factors.format, factors.Row(result, row), 0) : 1;
     };
-    float value = times(alpha, product);
-    if (y) value += times(beta, LoadElement(y.format, y.Row(result, row), output));
-    result.Store(row * Outputs() + output, value);
+    return {factor(alpha), factor(beta), y.Row(result, row), result.At(row * Outputs()), y.format, result.format};
   }
 };
 

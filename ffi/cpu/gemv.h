@@ -13,6 +13,7 @@ void GemvAlongRows(const Workers& workers, const GemvCall& call);
 void GemvDownColumns(const Workers& workers, const GemvCall& call);
 
 inline constexpr int kPairWidth = 2 * kWidth;
+inline constexpr int64_t kBytesAhead = 512;
 
 struct Pair {
   Floats low, high;

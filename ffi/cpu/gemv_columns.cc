@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kRows = 4;
 // Float32 chains of 32 sums of four products, under a float64 sum, meet the bound.
-constexpr int64_t kChainRows = 32 * kRows;
+constexpr int64_t kChainSteps = 32;
+constexpr int64_t kChainRows = kChainSteps * kRows;
 // A panel's sums fill half of a first-level cache.
 constexpr int64_t kPanelSums = 4096;
 constexpr int64_t kWantedTasks = 32;
@@ -61,27 +62,29 @@ void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, doubl
   alignas(64) float sums[kPanelSums];
   std::fill_n(totals, vectors * width, 0);
 
-  for (int64_t first = range.begin; first < range.end; first += kChainRows) {
+  // The rows of a step lie apart, since a core reads several streams faster than one.
+  const int64_t stride = CeilDiv(range.end - range.begin, kRows), stop = range.begin + stride;
+  const int64_t ahead = std::max<int64_t>(kBytesAhead, width < matrix.columns ? matrix.columns * SizeOf(kFormat) : 0);
+  for (int64_t first = range.begin; first < stop; first += kChainSteps) {
     std::fill_n(sums, vectors * width, 0);
-    for (int64_t row = first; row < Min(range.end, first + kChainRows); row += kRows) {
-      const int present = Min(kRows, range.end - row);
+    for (int64_t row = first; row < Min(stop, first + kChainSteps); ++row) {
+      const auto is_present = [&](int r) { return row + r * stride < range.end; };
       const char* rows[kRows];
       int64_t first_scale[kRows] = {};
       for (int r = 0; r < kRows; ++r) {
-        rows[r] = r < present ? matrix.Row<kFormat>(row + r) + panel.begin * SizeOf(kFormat)
-                              : reinterpret_cast<const char*>(kZeros);
-        if (scaled && r < present) first_scale[r] = scales.RowStart(matrix.scale_matrix, row + r);
+        rows[r] = is_present(r) ? matrix.Row<kFormat>(row + r * stride) + panel.begin * SizeOf(kFormat)
+                                : reinterpret_cast<const char*>(kZeros);
+        if (scaled && is_present(r)) first_scale[r] = scales.RowStart(matrix.scale_matrix, row + r * stride);
       }
       for (int64_t begin = 0, number = first_block; begin < width; ++number) {
         const int64_t end = Min(width, (number + 1) * block - panel.begin);
         float factors[kKnownVectors ? kKnownVectors : kMostVectors][kRows];
         for (int r = 0; r < kRows; ++r) {
-          const float scale = scaled && r < present ? LoadScale(scales.grid, first_scale[r] + number) : 1;
+          const float scale = scaled && is_present(r) ? LoadScale(scales.grid, first_scale[r] + number) : 1;
           for (int v = 0; v < (kKnownVectors ? kKnownVectors : vectors); ++v) {
-            factors[v][r] = r < present ? matrix.x[v * terms + row + r] * scale : 0;
+            factors[v][r] = is_present(r) ? matrix.x[v * terms + row + r * stride] * scale : 0;
           }
         }
-        const int64_t ahead = kRows * matrix.columns * SizeOf(kFormat);
         AddRows<kFormat, kKnownVectors>(rows, factors, vectors, {begin, end}, ahead, sums, width);
         begin = end;
       }
@@ -113,9 +116,10 @@ void GemvDownColumns(const Workers& workers, const GemvCall& call) {
       const Matrix matrix(call, panel / CeilDiv(outputs, width));
       const Range columns = columns_of(panel);
       for (int v = 0; v < vectors; ++v) {
+        const Finisher finish_vector = call.FinisherOf(matrix.entry, v);
         for (int64_t column = columns.begin; column < columns.end; ++column) {
           const float scale = scales_rows ? 1 : call.scales.At(matrix.scale_matrix, 0, column);
-          call.Finish(matrix.entry, v, column, *totals++ * kPairUnit<tag.value> * scale);
+          finish_vector(column, *totals++ * kPairUnit<tag.value> * scale);
         }
       }
     };

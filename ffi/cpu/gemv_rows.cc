@@ -9,18 +9,18 @@ namespace {
 // Float32 chains of 32 products and then of 16 such sums, under a float64 sum, meet the bound.
 constexpr int64_t kSegment = 32 * kWidth;
 constexpr int kSegmentsInChain = 16;
-constexpr int64_t kTaskBytes = 256 << 10;
-constexpr int64_t kBytesAhead = 1024;
+constexpr int64_t kTaskBytes = 32 << 10;
 // Every tile height divides this.
 constexpr int64_t kRowsInStep = 12;
 
-// A tile's rows lie apart, since a core reads several streams faster than one.
+// A tile's rows lie apart, since a core reads several long streams faster than one.
 struct TileRows {
   int64_t first, stride, end;
 };
 
 template <Format kFormat, int kRows, int kVectors>
-void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile, int first_vector) {
+void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile, int first_vector,
+             const Finisher* finishers) {
   const GemvCall& call = matrix.call;
   const int64_t terms = matrix.columns, block = scaled ? call.scales.block_columns : terms;
   // A tile that is not full repeats its last row or vector.
@@ -76,7 +76,7 @@ void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile, i
 
   for (int64_t r = 0, row = tile.first; r < kRows && row < tile.end; ++r, row += tile.stride) {
     for (int v = 0; v < Min(kVectors, call.Vectors() - first_vector); ++v) {
-      call.Finish(matrix.entry, first_vector + v, row, totals[r][v] * kPairUnit<kFormat>);
+      finishers[first_vector + v](row, totals[r][v] * kPairUnit<kFormat>);
     }
   }
 }
@@ -93,10 +93,12 @@ void DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
   }
   const float* const x = by_column ? scaled_x.data() : matrix.x;
   const bool scaled = IsFp8(kFormat) && scales.grid && !by_column;
+  Finisher finishers[kMostVectors];
+  for (int vector = 0; vector < call.Vectors(); ++vector) finishers[vector] = call.FinisherOf(matrix.entry, vector);
   const int64_t stride = CeilDiv(end - begin, kRows);
   for (int64_t row = begin; row < begin + stride; ++row) {
     for (int vector = 0; vector < call.Vectors(); vector += kVectors) {
-      DotTile<kFormat, kRows, kVectors>(matrix, x, scaled, {row, stride, end}, vector);
+      DotTile<kFormat, kRows, kVectors>(matrix, x, scaled, {row, stride, end}, vector, finishers);
     }
   }
 }
@@ -113,9 +115,11 @@ void GemvAlongRows(const Workers& workers, const GemvCall& call) {
     const auto dot = call.Vectors() == 1   ? DotRows<tag.value, 4, 1>
                      : call.Vectors() == 2 ? DotRows<tag.value, 4, 2>
                                            : DotRows<tag.value, kRowsOfFour, 4>;
-    workers.Run(call.Matrices() * parts, MatrixBytes(call), [&](int64_t task) {
-      const int64_t begin = task % parts * task_rows;
-      dot(Matrix(call, task / parts), begin, Min(call.Outputs(), begin + task_rows));
+    workers.RunRanges(call.Matrices() * parts, MatrixBytes(call), [&](int64_t first, int64_t last) {
+      for (int64_t entry = first / parts; entry * parts < last; ++entry) {
+        const int64_t begin = std::max<int64_t>(0, first - entry * parts) * task_rows;
+        dot(Matrix(call, entry), begin, Min(call.Outputs(), (last - entry * parts) * task_rows));
+      }
     });
   });
 }

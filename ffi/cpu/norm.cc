@@ -61,9 +61,13 @@ void NormRow(const NormCall& call, const RowWalk& walk, int64_t row) {
     return bias ? result + bias.Load(at, lanes) : result;
   };
   if (call.scales) return Quantize(call, walk, row, value);
+  const int64_t ahead = walk.Ahead();
   const Row y{call.y.At(row * walk.length), call.y.format};
   walk.ForEachChunk([=](int64_t begin, int64_t end) {
-    ForEachVector(begin, end, [=](int64_t at, auto lanes) { y.Store(at, lanes, value(at, lanes)); });
+    ForEachVector(begin, end, [=](int64_t at, auto lanes) {
+      x.Prefetch(at + ahead);
+      y.Store(at, lanes, value(at, lanes));
+    });
   });
 }
 

@@ -34,8 +34,10 @@ void BackwardRow(const NormBackwardCall& call, const RowWalk& walk, int64_t row,
     });
   }) / walk.length;
 
+  const int64_t ahead = walk.Ahead();
   walk.ForEachChunk([=](int64_t begin, int64_t end) {
     ForEachVector(begin, end, [=](int64_t at, auto lanes) {
+      x.Prefetch(at + ahead), dy.Prefetch(at + ahead);
       const Floats own_unit = unit(at, lanes), own_dy = dy.Load(at, lanes);
       Floats gradient = (gained(own_dy, at, lanes) - own_unit * along) * inverse.factor * inverse.prescale;
       if (dsum) gradient += dsum.Load(at, lanes);

@@ -18,6 +18,9 @@ struct RowWalk {
   const Workers& workers;
   int64_t length;
 
+  // The last pass over a row keeps the memory busy by fetching the next one, if the cache has room.
+  int64_t Ahead() const { return length <= kChunk ? length : 256; }
+
   // Calls `visit(begin, end)`.
   template <typename Visit>
   JAXOPS_INLINE void ForEachChunk(Visit visit) const {

@@ -47,6 +47,8 @@ struct Stream {
     memcpy(Address(at), &padded, count * SizeOf(format));
   }
 
+  JAXOPS_INLINE void Prefetch(int64_t at) const { __builtin_prefetch(Address(at)); }
+
   JAXOPS_INLINE char* Address(int64_t at) const {
     return static_cast<char*>(data) + at * SizeOf(kFormat == kAny ? format : kFormat);
   }

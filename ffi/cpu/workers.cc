@@ -43,16 +43,16 @@ struct Progress {
 KeepSubnormals::KeepSubnormals() : previous_(FloatMode()) { SetFloatMode(previous_ & ~kFlushBits); }
 KeepSubnormals::~KeepSubnormals() { SetFloatMode(previous_); }
 
-void Workers::Share(int64_t count, int64_t helpers, const std::function<void(int64_t)>& task) const {
+void Workers::Share(int64_t count, int64_t helpers, const std::function<void(int64_t, int64_t)>& visit) const {
   const auto progress = std::make_shared<Progress>();
-  const auto work = [progress, count, helpers, shared_task = &task] {
+  const auto work = [progress, count, helpers, shared_visit = &visit] {
     const KeepSubnormals subnormals;
     // Long runs of tasks keep the hardware's prefetchers going, and short ones end together.
     for (int64_t first = progress->claimed; first < count;) {
       const int64_t end = first + std::max<int64_t>(1, (count - first) / (2 * (helpers + 1)));
       if (!progress->claimed.compare_exchange_weak(first, end)) continue;
       try {
-        for (int64_t number = first; number < end; ++number) (*shared_task)(number);
+        (*shared_visit)(first, end);
       } catch (...) {
         if (!progress->failed.exchange(true)) progress->failure = std::current_exception();
       }

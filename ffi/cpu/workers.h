@@ -24,12 +24,21 @@ class Workers {
   Workers() = default;
   Workers(int64_t threads, Schedule schedule) : threads_(threads), schedule_(std::move(schedule)) {}
 
-  // Runs `task(0)` to `task(count - 1)`, which touch about `bytes` in all. The caller takes tasks
-  // too and waits only for those under way, so a busy pool cannot deadlock it.
+  // Calls `visit(begin, end)` on ranges that cover `count` tasks, which touch about `bytes` in all.
+  // The cuts depend on the threads. The caller works too and waits only for ranges under way, so a
+  // busy pool cannot deadlock it.
+  template <typename Visit>
+  void RunRanges(int64_t count, int64_t bytes, const Visit& visit) const {
+    if (Helpers(count, bytes) > 0) return Share(count, Helpers(count, bytes), std::cref(visit));
+    visit(0, count);
+  }
+
+  // Runs `task(0)` to `task(count - 1)`.
   template <typename Task>
   void Run(int64_t count, int64_t bytes, const Task& task) const {
-    if (Helpers(count, bytes) > 0) return Share(count, Helpers(count, bytes), std::cref(task));
-    for (int64_t number = 0; number < count; ++number) task(number);
+    RunRanges(count, bytes, [&](int64_t begin, int64_t end) {
+      for (int64_t number = begin; number < end; ++number) task(number);
+    });
   }
 
  private:
@@ -41,7 +50,7 @@ class Workers {
     return (worthwhile < threads_ ? worthwhile : threads_) - 1;
   }
 
-  void Share(int64_t count, int64_t helpers, const std::function<void(int64_t)>& task) const;
+  void Share(int64_t count, int64_t helpers, const std::function<void(int64_t, int64_t)>& visit) const;
 
   int64_t threads_ = 1;
   Schedule schedule_;

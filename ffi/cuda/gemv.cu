@@ -65,7 +65,7 @@ struct Work {
 
   __device__ __forceinline__ void Emit(const Job& job, int vector, Index output, float sum) const {
     if (vector >= job.vectors || output >= job.outputs) return;
-    if (!job.call.partials) return job.call.Finish(entry, vector, output, sum);
+    if (!job.call.partials) return job.call.FinisherOf(entry, vector)(output, sum);
     const int64_t row = (split * job.matrices + entry) * job.vectors + vector;
     static_cast<float*>(job.call.partials.data)[row * job.outputs + output] = sum;
   }
@@ -279,7 +279,7 @@ __global__ void SumPartials(const __grid_constant__ Job job, int64_t count) {
     if (threadIdx.y == 0 && at < count) {
       for (int warp = 1; warp < kSummingWarps; ++warp) sum += warp_sums[warp][threadIdx.x];
       const int64_t row = Divide(at, job.outputs), entry = Divide(row, job.vectors);
-      job.call.Finish(entry, row - entry * job.vectors, at - row * job.outputs, sum);
+      job.call.FinisherOf(entry, row - entry * job.vectors)(at - row * job.outputs, sum);
     }
     __syncthreads();
   }
