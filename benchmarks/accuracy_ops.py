@@ -15,6 +15,7 @@ import tabulate
 from absl import app, flags, logging
 
 import jaxops
+from jaxops import _textbook
 from jaxops.testing import UlpReport, ulp_report
 
 _DTYPES = flags.DEFINE_list("dtypes", ["float32", "bfloat16", "float16"], "The dtypes to measure.")
@@ -24,13 +25,6 @@ _PLOT = flags.DEFINE_string("plot", None, "An image file for the histograms. It 
 _EPS = 2.0**-20
 
 type Reports = dict[tuple[str, str], dict[str, UlpReport]]
-
-
-def _textbook_norm(x: jax.Array, weight: jax.Array) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + _EPS) * weight).astype(
-        x.dtype
-    )
 
 
 def _errors(
@@ -69,7 +63,8 @@ def _measure(dtype: str, length: int, reports: Reports) -> None:
         )
         for name, implementation in dict[str, Any]({kernel: kernel, "xla": "xla"}).items()
     }
-    for name, (norm, product) in (contenders | {"textbook": (_textbook_norm, jnp.dot)}).items():
+    contenders["textbook"] = functools.partial(_textbook.rms_norm, eps=_EPS), jnp.dot
+    for name, (norm, product) in contenders.items():
         for result, report in _errors(norm, product, *arrays):
             by_name = reports.setdefault((result, dtype), {})
             by_name[name] = by_name.get(name, UlpReport()) + report

@@ -4,7 +4,6 @@ python -m benchmarks.allclose --shapes=100x100,300000000 --mismatch=none,everywh
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -14,13 +13,11 @@ import numpy as np
 from absl import flags
 
 import jaxops
-from benchmarks import runner
-from benchmarks.cases import SHAPES, Case, Contender, parse_shape, with_jax, with_numpy, with_torch
+from benchmarks import runner, shapes
+from benchmarks.cases import Case, Contender, with_jax, with_numpy, with_torch
 
-_SHAPES = flags.DEFINE_list(
-    "shapes",
-    ["x".join(map(str, shape)) for shape in SHAPES["allclose"]["shapes"]],
-    "Shapes, such as 100x100.",
+_settings = runner.define_shapes(
+    "100x100", shapes.ALLCLOSE_TABLES, "miopen", shapes.random_allclose_shape
 )
 _PLACES = {"start": 0.0, "middle": 0.5, "end": 1.0}
 _CHOICES = ["none", *_PLACES, "everywhere"]
@@ -51,10 +48,8 @@ def _contenders(dtype: str) -> Iterator[Contender]:
 
 
 def cases() -> Iterator[Case]:
-    for mismatch, dtype, text in itertools.product(
-        _MISMATCH.value, runner.DTYPES.value, _SHAPES.value
-    ):
-        shape = parse_shape(text)
+    for mismatch, dtype, text in _settings(_MISMATCH.value, runner.DTYPES.value):
+        shape = shapes.parse_shape(text)
         yield Case(
             {"shape": text, "mismatch": mismatch, "dtype": dtype},
             functools.partial(_arguments, shape, dtype, mismatch),

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.resources
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import jaxops
-
-SHAPES = json.loads(importlib.resources.files("benchmarks").joinpath("shapes.json").read_text())
+from benchmarks.shapes import parse_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +88,3 @@ def random_arrays(
         return [jax.random.normal(k, s, dtype) for k, s in zip(keys, shapes, strict=True)]
 
     return make
-
-
-def parse_shape(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(int(size) for size in text.split("x"))
-    except ValueError:
-        raise ValueError(f"{text!r} is no shape; write sizes joined by x, as in 8x4096.") from None

@@ -2,10 +2,12 @@
 
 python -m benchmarks.gemv --shapes=14336x4096 --vectors=1,8 --trans=N,T
 python -m benchmarks.gemv --shapes=14336x4096 --weights=e4m3fn:128x128
+python -m benchmarks.gemv --tables=large,skinny --vectors=1 --trans=N,T
 """
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,23 +16,19 @@ import jax.numpy as jnp
 from absl import flags
 
 import jaxops
-from benchmarks import runner
+from benchmarks import runner, shapes
 from benchmarks.cases import (
-    SHAPES,
     Case,
     Contender,
     parse_recipe,
-    parse_shape,
     random_arrays,
     with_jax,
     with_numpy,
     with_torch,
 )
 
-_SHAPES = flags.DEFINE_list(
-    "shapes",
-    [f"{rows}x{columns}" for rows, columns in SHAPES["gemv_models"]["sizes"]],
-    "Matrices as stored, such as 14336x4096.",
+_settings = runner.define_shapes(
+    "14336x4096 or 3x100x200, as stored", shapes.GEMV_TABLES, "models", shapes.random_gemv_shape
 )
 _VECTORS = flags.DEFINE_list("vectors", ["1", "8"], "How many vectors meet the matrix.")
 _TRANS = flags.DEFINE_list("trans", ["N"], "Any of N and T.")
@@ -46,21 +44,22 @@ def _widened(a: Any, dtype: Any) -> jax.Array:
     """Plain JAX's best spelling of scaled fp8: a reshape into blocks, and a broadcast."""
     if not isinstance(a, jaxops.Quantized):
         return a.astype(dtype)
-    (rows, columns), scale = a.scale.shape, a.scale.astype(jnp.float32)
-    if a.shape[0] % rows or a.shape[1] % columns:
+    *batch, height, width = a.shape
+    (rows, columns), scale = a.scale.shape[-2:], a.scale.astype(jnp.float32)
+    if height % rows or width % columns:
         return a.dequantize(dtype)
-    blocks = a.values.astype(jnp.float32).reshape(rows, a.shape[0] // rows, columns, -1)
-    return (blocks * scale[:, None, :, None]).reshape(a.shape).astype(dtype)
+    blocks = a.values.astype(jnp.float32).reshape(*batch, rows, height // rows, columns, -1)
+    return (blocks * scale[..., None, :, None]).reshape(a.shape).astype(dtype)
 
 
 def dot(a: Any, x: jax.Array, trans: str) -> jax.Array:
-    matrix = _widened(a, x.dtype)
-    return jnp.matmul(x, matrix.T if trans == "N" else matrix, precision="highest")
+    spelling = "...ok,...k->...o" if trans == "N" else "...ko,...k->...o"
+    return jnp.einsum(spelling, _widened(a, x.dtype), x, precision="highest")
 
 
 def multiply_and_sum(a: Any, x: jax.Array, trans: str) -> jax.Array:
     matrix = _widened(a, jnp.float32)
-    terms = (matrix if trans == "N" else matrix.T) * x[..., None, :].astype(jnp.float32)
+    terms = (matrix if trans == "N" else matrix.mT) * x[..., None, :].astype(jnp.float32)
     return jnp.sum(terms, -1).astype(x.dtype)
 
 
@@ -87,25 +86,30 @@ def _contenders(dtype: str, is_plain: bool, trans: Any, vectors: int) -> Iterato
     if _SCAN.value or not is_plain:
         return
 
+    def as_rows(a: Any, x: Any) -> Any:
+        matrix = a.mT if trans == "N" else a
+        if vectors == 1:
+            return (x[..., None, :] @ matrix)[..., 0, :]
+        return (x.swapaxes(0, -2) @ matrix).swapaxes(0, -2)
+
     def library_product(a: Any, x: Any) -> Any:
-        matrix = a if trans == "N" else a.T
-        return matrix @ x if vectors == 1 else x @ matrix.T
+        return (a if trans == "N" else a.T) @ x if x.ndim == 1 else as_rows(a, x)
 
     torch_name = "cublas" if runner.on_gpu() else "torch"
     if runner.wants_peer(torch_name):
         yield with_torch(torch_name, library_product)
         if vectors == 1:
-            yield with_torch(torch_name, lambda a, x: (x[None] @ (a.T if trans == "N" else a))[0])
+            yield with_torch(torch_name, as_rows)
     if runner.wants_peer("numpy") and not runner.on_gpu() and dtype == "float32":
         yield with_numpy(library_product)
 
 
-def _case(dtype: str, weights: str, text: str, trans: str, vectors: int) -> Case:
-    rows, columns = parse_shape(text)
+def _case(dtype: str, weights: str, trans: str, vectors: int, text: str) -> Case:
+    *batch, rows, columns = shapes.parse_shape(text)
     outputs, terms = (rows, columns) if trans == "N" else (columns, rows)
     recipe = None if weights == "plain" else parse_recipe(weights)
-    a_shape = (_SCAN.value, rows, columns) if _SCAN.value else (rows, columns)
-    arrays = random_arrays(dtype, a_shape, (vectors, terms) if vectors > 1 else (terms,))
+    a_shape = (*([_SCAN.value] if _SCAN.value else []), *batch, rows, columns)
+    arrays = random_arrays(dtype, a_shape, (*([vectors] if vectors > 1 else []), *batch, terms))
 
     def make_arguments(key: jax.Array) -> list[Any]:
         a, x = arrays(key)
@@ -118,7 +122,7 @@ def _case(dtype: str, weights: str, text: str, trans: str, vectors: int) -> Case
         {"shape": text, "trans": trans, "vectors": vectors, "dtype": dtype, "weights": weights},
         make_arguments,
         sum(operand.size * operand.dtype.itemsize for operand in operands),
-        steps * jnp.dtype(dtype).itemsize * vectors * outputs,
+        steps * jnp.dtype(dtype).itemsize * vectors * math.prod(batch) * outputs,
         list(_contenders(dtype, recipe is None, trans, vectors)),
         steps,
         is_program=bool(_SCAN.value),
@@ -126,8 +130,8 @@ def _case(dtype: str, weights: str, text: str, trans: str, vectors: int) -> Case
 
 
 def cases() -> Iterator[Case]:
-    settings = (runner.DTYPES.value, _WEIGHTS.value, _SHAPES.value, _TRANS.value)
-    return itertools.starmap(_case, itertools.product(*settings, map(int, _VECTORS.value)))
+    choices = (runner.DTYPES.value, _WEIGHTS.value, _TRANS.value, list(map(int, _VECTORS.value)))
+    return itertools.starmap(_case, _settings(*choices))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Prints results as a table, and saves them as JSON or CSV."""
 
+import collections
 import csv
 import dataclasses
 import json
 import pathlib
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,11 +38,32 @@ class Result:
         return row
 
 
+def _means(results: Sequence[Result]) -> list[dict[str, Any]]:
+    """The speed-up over each peer, for each dtype and pass."""
+    speedups = collections.defaultdict(list)
+    for result in results:
+        kind = " ".join(result.label[key] for key in ("pass", "dtype") if key in result.label)
+        for peer, seconds in result.seconds.items():
+            speedups[kind, peer].append(seconds / result.seconds["jaxops"])
+    return [
+        {
+            "cases": f"{len(ratios)} {kind}",
+            "over": peer,
+            "mean": statistics.mean(ratios),
+            "geometric mean": statistics.geometric_mean(ratios),
+            "worst": min(ratios),
+        }
+        for (kind, peer), ratios in speedups.items()
+        if peer != "jaxops"
+    ]
+
+
 def write(results: Sequence[Result], json_path: str | None, csv_path: str | None) -> None:
     rows = [result.as_row() for result in results]
     device = jax.local_devices()[0].device_kind
     print(f"{device}, JAX {jax.__version__}; 'x peer' is the peer's time over ours\n")
     print(tabulate.tabulate(rows, headers="keys", tablefmt="github"))
+    print("\n" + tabulate.tabulate(_means(results), "keys", "github", floatfmt=".2f"))
     if json_path:
         document = {"device": device, "jax": jax.__version__, "results": rows}
         pathlib.Path(json_path).write_text(json.dumps(document, indent=1) + "\n")

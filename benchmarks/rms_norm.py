@@ -1,10 +1,10 @@
 """Times rms_norm and add_rms_norm, forward and backward.
 
 python -m benchmarks.rms_norm --shapes=16384x4096 --passes=forward,backward
+python -m benchmarks.rms_norm --tables=medium,large
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,21 +14,15 @@ import jax.numpy as jnp
 from absl import flags
 
 import jaxops
-from benchmarks import runner
-from benchmarks.cases import (
-    SHAPES,
-    Case,
-    Contender,
-    parse_shape,
-    random_arrays,
-    with_jax,
-    with_torch,
-)
+from benchmarks import runner, shapes
+from benchmarks.cases import Case, Contender, random_arrays, with_jax, with_torch
+from jaxops import _textbook
 
-_SHAPES = flags.DEFINE_list(
-    "shapes",
-    ["x".join(map(str, entry["shape"])) for entry in SHAPES["rms_norm"]["models"]],
-    "Shapes, such as 8x4096. The last axis is normalised.",
+_settings = runner.define_shapes(
+    "8x4096, or 16x56x56x128:1x2 to normalise axes 1 and 2",
+    shapes.NORM_TABLES,
+    "models",
+    shapes.random_norm_shape,
 )
 _PASSES = flags.DEFINE_list(
     "passes", ["forward", "backward"], "Any of forward, backward, add, add_backward and add_fp8."
@@ -47,26 +41,10 @@ flags.register_validator(
 EPS = 1e-6
 
 
-def textbook(x: jax.Array, weight: jax.Array) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    inverse_rms = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + EPS)
-    return (wide * inverse_rms * weight.astype(jnp.float32)).astype(x.dtype)
+def _in_jax(name: str, library: Any, which: str, **options: Any) -> Contender:
+    norm = functools.partial(library.rms_norm, **options)
+    add_norm = functools.partial(library.add_rms_norm, **options)
 
-
-def _textbook_add(
-    x: jax.Array, residual: jax.Array, weight: jax.Array, out_dtype: Any = None
-) -> Any:
-    total = x + residual
-    if out_dtype is None:
-        return textbook(total, weight), total
-    y = textbook(total.astype(jnp.float32), weight)
-    scale = jnp.max(jnp.abs(y), -1, keepdims=True) / 448
-    return jaxops.Quantized((y / scale).astype(out_dtype.dtype), scale, "row"), total
-
-
-def _in_jax(
-    name: str, norm: Callable[..., Any], add_norm: Callable[..., Any], which: str
-) -> Contender:
     def add_backward(weight: Any, x: Any, residual: Any, dy: Any, dsum: Any) -> Any:
         results, pull_back = jax.vjp(add_norm, x, residual, weight)
         return results, pull_back((dy, dsum))[::2]
@@ -98,19 +76,18 @@ def _in_torch(name: str, norm: Callable[..., Any], which: str) -> Iterator[Conte
         )
 
 
-def _contenders(which: str, length: int) -> Iterator[Contender]:
-    ours = (
-        functools.partial(op, implementation=runner.IMPLEMENTATION.value)
-        for op in (jaxops.rms_norm, jaxops.add_rms_norm)
-    )
-    yield _in_jax("jaxops", next(ours), next(ours), which)
-    yield _in_jax("xla", textbook, _textbook_add, which)
+def _contenders(which: str, shape: tuple[int, ...], axis: tuple[int, ...]) -> Iterator[Contender]:
+    yield _in_jax("jaxops", jaxops, which, axis=axis, implementation=runner.IMPLEMENTATION.value)
+    yield _in_jax("xla", _textbook, which, axis=axis)
+    # The others normalise only the last axes.
+    if axis != tuple(range(axis[0], len(shape))):
+        return
     if runner.wants_peer("torch"):
         import torch
 
-        yield from _in_torch("torch", lambda x, w: torch.rms_norm(x, (length,), w, EPS), which)
+        yield from _in_torch("torch", lambda x, w: torch.rms_norm(x, w.shape, w, EPS), which)
     # Liger refuses longer rows.
-    if runner.wants_peer("liger") and runner.on_gpu() and length <= 65536:
+    if runner.wants_peer("liger") and runner.on_gpu() and len(axis) == 1 and shape[-1] <= 65536:
         from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 
         def liger(x: Any, weight: Any) -> Any:
@@ -120,18 +97,23 @@ def _contenders(which: str, length: int) -> Iterator[Contender]:
 
 
 def cases() -> Iterator[Case]:
-    for which, dtype, text in itertools.product(_PASSES.value, runner.DTYPES.value, _SHAPES.value):
-        shape = parse_shape(text)
+    for which, dtype, text in _settings(_PASSES.value, runner.DTYPES.value):
+        shape, axis = shapes.parse_norm_shape(text)
+        weight_shape = [shape[at] if at in axis else 1 for at in range(axis[0], len(shape))]
         size = math.prod(shape) * jnp.dtype(dtype).itemsize
         reads, writes = _TRAFFIC[which]
+        weight_size = math.prod(weight_shape) * jnp.dtype(dtype).itemsize
+        extra_written = math.prod(shape) * (which == "add_fp8") + weight_size * (
+            "backward" in which
+        )
         # Forward and backward together, the sum is written and then read again.
         extra_read = size if which == "add_backward" else 0
         yield Case(
             {"pass": which, "shape": text, "dtype": dtype},
-            random_arrays(dtype, shape[-1:], *[shape] * reads),
-            reads * size + extra_read,
-            writes * size + (math.prod(shape) if which == "add_fp8" else 0),
-            list(_contenders(which, shape[-1])),
+            random_arrays(dtype, weight_shape, *[shape] * reads),
+            reads * size + extra_read + weight_size,
+            writes * size + extra_written,
+            list(_contenders(which, shape, axis)),
         )
 
 

@@ -2,18 +2,22 @@
 
 import functools
 import importlib.util
+import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import tqdm
 from absl import app, flags, logging
 
 import jaxops
 from benchmarks import report, timer
-from benchmarks.cases import Case, Contender
+from benchmarks.cases import Case, Contender, with_numpy
+from benchmarks.shapes import Draw
 
 DTYPES = flags.DEFINE_list("dtypes", ["bfloat16"], "The dtypes to time.")
 IMPLEMENTATION: Any = flags.DEFINE_string("implementation", None, "Forces one of jaxops's.")
@@ -37,6 +41,27 @@ _PEER_PACKAGES = {
 flags.register_validator(
     _PEERS, lambda peers: set(peers or ()) <= set(_PEER_PACKAGES), f"use {list(_PEER_PACKAGES)}"
 )
+
+
+def define_shapes(
+    example: str, tables: Mapping[str, Sequence[str]], default: str, draw: Draw
+) -> Callable[..., Iterable[tuple[Any, ...]]]:
+    """Defines the flags for shapes, and returns a function that joins them to other settings."""
+    given = flags.DEFINE_list("shapes", None, f"Shapes, such as {example}.")
+    names = flags.DEFINE_list("tables", [default], f"Else these: all, or any of {list(tables)}.")
+    flags.register_validator(names, lambda n: set(n) <= {"all", *tables}, f"use {list(tables)}")
+    count = flags.DEFINE_integer("random", 0, "Else this many seeded random cases.", lower_bound=0)
+
+    def settings(*choices: Sequence[Any]) -> Iterable[tuple[Any, ...]]:
+        if count.value:
+            rng = random.Random(0)
+            return [(*map(rng.choice, choices), draw(rng)) for _ in range(count.value)]
+        listed = [
+            text for name in tables if {name, "all"} & {*names.value} for text in tables[name]
+        ]
+        return itertools.product(*choices, given.value or dict.fromkeys(listed))
+
+    return settings
 
 
 def wants_peer(name: str) -> bool:
@@ -118,6 +143,10 @@ def _ceilings() -> tuple[float, float, float]:
     copy = Contender("copy", jax.jit(jnp.negative))
     launch = _time(copy, [(large[0, :1],)])
     read = _time(Contender("read", jax.jit(lambda array: array.sum(1))), [(large,)])
+    if not on_gpu():
+        # BLAS reads up to twice as fast as XLA's sum does.
+        blas = with_numpy(lambda array: array @ np.ones(array.shape[1], array.dtype))
+        read = min(read, _time(blas, [blas.prepare(large)]))
     # On a CPU, a result of the full size would be fresh memory, and page faults would be timed.
     pieces = [(piece,) for piece in jnp.split(large, 1 if on_gpu() else 32)]
     return launch, (read - launch) / size, (_time(copy, pieces) - launch) * len(pieces) / size

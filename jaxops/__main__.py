@@ -10,6 +10,7 @@ import numpy as np
 from absl import app, logging
 
 import jaxops
+from jaxops import _textbook
 
 _CHECKED_ROWS = 64
 
@@ -22,12 +23,8 @@ class _Check(NamedTuple):
     error: Callable[[Any], str]
 
 
-def _formula(numpy: Any, x: Any, weight: Any) -> Any:
-    return x / numpy.sqrt(numpy.mean(x * x, -1, keepdims=True) + 1e-6) * weight
-
-
-def _plain_norm(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return _formula(jnp, x.astype(jnp.float32), weight).astype(x.dtype)
+def _true_norm(x: Any, weight: Any) -> Any:
+    return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-6) * weight
 
 
 def _backward(norm: Callable[..., jax.Array]) -> Callable[..., Any]:
@@ -51,8 +48,10 @@ def _checks(rows: int, width: int) -> Iterator[_Check]:
     )
     x64, other64, weight64 = map(_exact, (x, other, weight))
 
-    y64 = _formula(np, x64, weight64)
-    yield _Check("rms_norm", jaxops.rms_norm, _plain_norm, (x, weight), lambda y: _ulps(y, y64))
+    y64 = _true_norm(x64, weight64)
+    yield _Check(
+        "rms_norm", jaxops.rms_norm, _textbook.rms_norm, (x, weight), lambda y: _ulps(y, y64)
+    )
 
     inverse_rms = 1 / np.sqrt(np.mean(x64 * x64, -1, keepdims=True) + 1e-6)
     unit, g = x64 * inverse_rms, other64 * weight64
@@ -61,16 +60,16 @@ def _checks(rows: int, width: int) -> Iterator[_Check]:
     yield _Check(
         "rms_norm backward",
         _backward(jaxops.rms_norm),
-        _backward(_plain_norm),
+        _backward(_textbook.rms_norm),
         (x, weight, other),
         lambda gradients: _ulps(gradients[0], dx64, dx_size),
     )
     yield _Check(
         "add_rms_norm",
         jaxops.add_rms_norm,
-        lambda x, residual, weight: (_plain_norm(x + residual, weight), x + residual),
+        _textbook.add_rms_norm,
         (x, other, weight),
-        lambda results: _ulps(results[0], _formula(np, _exact(results[1]), weight64)),
+        lambda results: _ulps(results[0], _true_norm(_exact(results[1]), weight64)),
     )
     yield _Check("gemv", jaxops.gemv, jnp.dot, (x, weight), lambda y: _ulps(y, x64 @ weight64))
     quantized = jaxops.quantize(x, jaxops.Fp8(block=(128, 128)))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from benchmarks.cases import SHAPES
+from benchmarks.shapes import SHAPES
 from tests import oracle
 from tests.ops.test_rms_norm_gradients import gradients
 from tests.support import DTYPES, normal

@@ -67,20 +67,26 @@ struct InverseRms {
   }
 };
 
+// With a `stride`, that many rows are interleaved, and share the weight and the bias.
 struct NormCall {
-  Array x, residual, weight, bias, y, sum;  // [*rows, length]
+  Array x, residual, y, sum;  // [*rows, length * stride]
+  Array weight, bias;  // [*rows, length]
   Array scales;  // [*rows, groups]
   bool normalise;
   float eps, weight_offset;
+  int64_t stride;
 
   JAXOPS_INLINE int64_t Rows() const { return y.Count(y.rank - 1); }
-  JAXOPS_INLINE int64_t Length() const { return y.Size(-1); }
+  JAXOPS_INLINE int64_t Length() const { return y.Size(-1) / stride; }
 };
 
 struct NormBackwardCall {
-  Array x, weight, dy, dsum, dx[2];  // [*rows, length]
-  Array dweight, dbias;  // The same, with size 1 along the axes that are summed.
+  Array x, dy, dsum, dx[2];  // [*rows, length * stride]
+  Array weight, dweight, dbias;  // [*rows, length], with size 1 along the axes that are summed.
   float eps, weight_offset;
+  int64_t stride;
+
+  int64_t Length() const { return dy.Size(-1) / stride; }
 };
 
 struct EncodeCall {

@@ -112,6 +112,11 @@ BlockScales CheckScales(In scale, const Array& whole, int batch_rank, const Arra
   return {grid, block_rows, block_columns};
 }
 
+int64_t CheckStride(int64_t stride, const Array& whole) {
+  Require(stride > 0 && whole.Size(-1) % stride == 0, "stride", "divide the last axis");
+  return stride;
+}
+
 }  // namespace
 
 GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, Out result, Out partials,
@@ -140,15 +145,17 @@ GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, Out 
 }
 
 NormCall CheckNorm(In x, In residual, In weight, In bias, Out y, Out scales, Out sum, bool normalise,
-                   float eps, float weight_offset, std::string_view code_type) {
+                   float eps, float weight_offset, int64_t stride, std::string_view code_type) {
   NormCall call;
   call.normalise = normalise, call.eps = eps, call.weight_offset = weight_offset;
   const Array& whole = call.y = Checked("y", *y).Present(1).FloatOrCodes(code_type);
-  const int64_t length = call.Length();
+  const int64_t length = whole.Size(-1);
+  call.stride = CheckStride(stride, whole);
+  Require(stride == 1 || (normalise && code_type.empty()), "stride", "be 1 to quantise");
   call.x = Checked("x", x).Present().Float().RowsOf(whole, length);
   call.residual = Checked("residual", residual).Float().RowsOf(whole, length);
-  call.weight = Checked("weight", weight).Float().RowsOf(whole, length);
-  call.bias = Checked("bias", bias).Float().RowsOf(whole, length);
+  call.weight = Checked("weight", weight).Float().RowsOf(whole, call.Length());
+  call.bias = Checked("bias", bias).Float().RowsOf(whole, call.Length());
   call.sum = Checked("the sum", *sum).Float().EveryRowOf(whole, length);
   Require(!call.sum == !call.residual, "the sum", "be there exactly if a residual is");
   Checked groups("the scales", *scales);
@@ -159,20 +166,21 @@ NormCall CheckNorm(In x, In residual, In weight, In bias, Out y, Out scales, Out
 }
 
 NormBackwardCall CheckNormBackward(In x, In weight, In dy, In dsum, Out dx, Out other_dx, Out dweight,
-                                   Out dbias, float eps, float weight_offset) {
+                                   Out dbias, float eps, float weight_offset, int64_t stride) {
   NormBackwardCall call;
   call.eps = eps, call.weight_offset = weight_offset;
   const Array& whole = call.dy = Checked("dy", dy).Present(1).Float();
   const int64_t length = whole.Size(-1);
+  call.stride = CheckStride(stride, whole);
   call.x = Checked("x", x).Present().Float().RowsOf(whole, length);
-  call.weight = Checked("weight", weight).Float().RowsOf(whole, length);
+  call.weight = Checked("weight", weight).Float().RowsOf(whole, call.Length());
   call.dsum = Checked("dsum", dsum).Float().RowsOf(whole, length);
   call.dx[0] = Checked("dx", *dx).Float().EveryRowOf(whole, length);
   call.dx[1] = Checked("the other dx", *other_dx).Float().EveryRowOf(whole, length);
-  call.dweight = Checked("dweight", *dweight).Float().RowsOf(whole, length);
+  call.dweight = Checked("dweight", *dweight).Float().RowsOf(whole, call.Length());
   Checked bias_gradient("dbias", *dbias);
-  call.dbias = bias_gradient.Float().RowsOf(whole, length);
-  if (call.dweight) bias_gradient.EveryRowOf(call.dweight, length);
+  call.dbias = bias_gradient.Float().RowsOf(whole, call.Length());
+  if (call.dweight) bias_gradient.EveryRowOf(call.dweight, call.Length());
   return call;
 }
 

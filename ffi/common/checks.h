@@ -17,9 +17,9 @@ using Out = ffi::Result<ffi::AnyBuffer>;
 GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, Out result, Out partials,
                    bool transpose, std::string_view code_type, int64_t block_rows, int64_t block_columns);
 NormCall CheckNorm(In x, In residual, In weight, In bias, Out y, Out scales, Out sum, bool normalise,
-                   float eps, float weight_offset, std::string_view code_type);
+                   float eps, float weight_offset, int64_t stride, std::string_view code_type);
 NormBackwardCall CheckNormBackward(In x, In weight, In dy, In dsum, Out dx, Out other_dx, Out dweight,
-                                   Out dbias, float eps, float weight_offset);
+                                   Out dbias, float eps, float weight_offset, int64_t stride);
 EncodeCall CheckEncode(In x, In scale, Out codes, std::string_view code_type, int64_t block_rows,
                        int64_t block_columns);
 AllcloseCall CheckAllclose(In a, In b, In rtol, In atol, Out verdicts, bool equal_nan);

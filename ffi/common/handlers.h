@@ -49,7 +49,10 @@ auto WithBlocks(Binding&& binding) {
 
 template <typename Binding>
 auto WithNormSettings(Binding&& binding) {
-  return std::move(binding).template Attr<float>("eps").template Attr<float>("weight_offset");
+  return std::move(binding)
+      .template Attr<float>("eps")
+      .template Attr<float>("weight_offset")
+      .template Attr<int64_t>("stride");
 }
 
 template <typename Context>

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/row.h"
+#include "cpu/strip.h"
 
 namespace jaxops {
 namespace {
@@ -77,15 +78,18 @@ void Norm(const Workers& workers, const NormCall& given) {
   const Widened weight(given.weight, given.weight_offset), bias(given.bias);
   NormCall call = given;
   call.weight = weight.array, call.bias = bias.array;
-  const int64_t rows = call.Rows(), length = call.Length(), task_rows = CeilDiv(kTaskElements, length);
+  const int64_t length = call.Length(), strips = Strip::Count(call.stride), width = Strip::Width(call.stride);
+  const int64_t count = call.Rows() * strips, in_task = CeilDiv(kTaskElements, length * width);
   const Workers alone;
-  const bool within_rows = SharesWithinRows(rows, length);
-  const RowWalk walk{within_rows ? workers : alone, length};
-  const int64_t bytes = rows * length * (SizeOf(call.x.format) + SizeOf(call.y.format));
+  const bool within_rows = SharesWithinRows(count, {alone, length, width});
+  const RowWalk walk{within_rows ? workers : alone, length, width};
+  const int64_t bytes = count * length * width * (SizeOf(call.x.format) + SizeOf(call.y.format));
   WithSharedFormat({&call.x, &call.residual, &call.sum, call.scales ? &call.x : &call.y}, [&](auto tag) {
-    (within_rows ? alone : workers).Run(CeilDiv(rows, task_rows), bytes, [&](int64_t task) {
-      const int64_t end = Min(rows, (task + 1) * task_rows);
-      for (int64_t row = task * task_rows; row < end; ++row) NormRow<tag.value>(call, walk, row);
+    (within_rows ? alone : workers).RunRanges(CeilDiv(count, in_task), bytes, [&](int64_t begin, int64_t end) {
+      for (int64_t at = begin * in_task; at < Min(count, end * in_task); ++at) {
+        if (call.stride == 1) NormRow<tag.value>(call, walk, at);
+        else NormStrip(call, walk, Strip::Of(at / strips, at % strips, call.stride));
+      }
     });
   });
 }

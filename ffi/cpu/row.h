@@ -1,6 +1,7 @@
 // What the norm's two passes share: walking a row, and its root mean square.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <vector>
@@ -11,32 +12,40 @@
 
 namespace jaxops {
 
-// A long row is cut into chunks for the workers. The cuts depend on its length alone.
+// A long row is cut into chunks for the workers. The cuts depend on the shape alone.
 struct RowWalk {
-  static constexpr int64_t kChunk = 1 << 15;
+  static constexpr int64_t kChunkElements = 1 << 15;
 
   const Workers& workers;
   int64_t length;
+  // The rows that lie side by side, and are walked together.
+  int64_t width = 1;
+  int64_t chunk = std::max<int64_t>(kChunkElements / width, 128);
 
   // The last pass over a row keeps the memory busy by fetching the next one, if the cache has room.
-  int64_t Ahead() const { return length <= kChunk ? length : 256; }
+  int64_t Ahead() const { return length <= chunk ? length : 256; }
 
   // Calls `visit(begin, end)`.
   template <typename Visit>
   JAXOPS_INLINE void ForEachChunk(Visit visit) const {
-    if (length <= kChunk) return visit(0, length);
-    workers.Run(CeilDiv(length, kChunk), 4 * length,
-                [&](int64_t chunk) { visit(chunk * kChunk, Min(length, (chunk + 1) * kChunk)); });
+    if (length <= chunk) return visit(0, length);
+    workers.Run(CeilDiv(length, chunk), 4 * length * width,
+                [&](int64_t number) { visit(number * chunk, Min(length, (number + 1) * chunk)); });
   }
 
   // Combines `part(begin, end)` over the chunks, in order.
   template <typename Part, typename Combine = std::plus<>>
   JAXOPS_INLINE double Reduce(Part part, Combine combine = {}) const {
-    if (length <= kChunk) return part(0, length);
-    std::vector<double> parts(CeilDiv(length, kChunk));
-    ForEachChunk([&](int64_t begin, int64_t end) { parts[begin / kChunk] = part(begin, end); });
+    if (length <= chunk) return part(0, length);
+    std::vector<double> parts(CeilDiv(length, chunk));
+    ForEachChunk([&](int64_t begin, int64_t end) { parts[begin / chunk] = part(begin, end); });
     return std::accumulate(parts.begin(), parts.end(), 0.0, combine);
   }
+};
+
+// Where the backward pass adds a row's terms of the parameter gradients, if they are wanted.
+struct ParameterSums {
+  float *dweight, *dbias;
 };
 
 // Sums the squares again, scaled by a power of two, if they left float32's range.
@@ -59,8 +68,8 @@ InverseRms FindInverseRms(const RowWalk& walk, Stream<kFormat> x, float eps) {
 }
 
 // Few long rows are shared chunk by chunk, and all others row by row.
-inline bool SharesWithinRows(int64_t row_tasks, int64_t length) {
-  return row_tasks < 32 && length > 4 * RowWalk::kChunk;
+inline bool SharesWithinRows(int64_t row_tasks, const RowWalk& walk) {
+  return row_tasks < 32 && walk.length > std::max<int64_t>(4, row_tasks) * walk.chunk;
 }
 
 }  // namespace jaxops

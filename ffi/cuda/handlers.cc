@@ -20,6 +20,11 @@ void Fp8Gemv(cudaStream_t stream, const GemvCall& call) {
   OnStream<GemvCall, LaunchGemv>(stream, call);
 }
 
+void NormOfLastAxes(cudaStream_t stream, const NormCall& call) {
+  Require(call.stride == 1, "stride", "be 1 on the GPU");
+  OnStream<NormCall, LaunchNorm>(stream, call);
+}
+
 using Stream = ffi::PlatformStream<cudaStream_t>;
 
 }  // namespace
@@ -28,7 +33,7 @@ using Stream = ffi::PlatformStream<cudaStream_t>;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_gemv, Handle(CheckGemv, Fp8Gemv), BindGemv<Stream>(),
                               {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_rms_norm, Handle(CheckNorm, OnStream<NormCall, LaunchNorm>),
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_rms_norm, Handle(CheckNorm, NormOfLastAxes),
                               BindNorm<Stream>(), {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_encode, Handle(CheckEncode, OnStream<EncodeCall, LaunchEncode>),
                               BindEncode<Stream>(), {ffi::Traits::kCmdBufferCompatible});

@@ -18,7 +18,7 @@ from tests.core.test_transformations import WEIGHT, X, everything
 from tests.support import ON_GPU
 
 BLOCKS = {"code_type": "float8_e4m3fn", "block_rows": 2, "block_columns": 16}
-NORM = {"eps": 1e-6, "weight_offset": 0.0}
+NORM = {"eps": 1e-6, "weight_offset": 0.0, "stride": 1}
 ROWS, ROW = ((3, 32), "float32"), ((1, 32), "float32")
 # For each handler a right call: operands, results and attributes.
 CALLS = {

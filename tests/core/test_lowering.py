@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from benchmarks.cases import SHAPES
+from benchmarks.shapes import SHAPES
 from tests.ops.test_rms_norm_gradients import gradients
 
 

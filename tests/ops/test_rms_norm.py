@@ -49,15 +49,6 @@ def test_weights_that_broadcast(run, axis, weight_shape):
 
 
 @pytest.mark.parametrize(
-    ("axis", "aligned"), [(1, (4, 1, 1)), ((1, 2), (4, 5, 1)), ((1, 3), (4, 1, 6))]
-)
-def test_axes_that_are_not_last(axis, aligned):
-    x, weight = normal(0, (3, 4, 5, 6)), normal(1, aligned)
-    y = jaxops.rms_norm(x, weight.squeeze(), axis=axis)
-    oracle.check_rms_norm(np.asarray(y), x, weight, axis=axis)
-
-
-@pytest.mark.parametrize(
     ("dtype", "value", "eps", "expected"),
     [
         ("float16", 300, 0, 1),

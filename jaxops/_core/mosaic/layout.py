@@ -23,6 +23,8 @@ WARPS = 4
 LANES = 32
 THREADS = WARPS * LANES
 VECTOR_BYTES = 16
+# Mosaic sums across warps at most four float32 at a time.
+LONGEST_SUMMED_RUN = 4
 
 # One entry for each axis of a ref: a window keeps the axis, and an index drops it.
 type Selection = Sequence[Window | Index]
@@ -127,6 +129,19 @@ class Layout:
     def broadcast(self, value: Any, shape: Shape, axes: Sequence[int] = ()) -> jax.Array:
         """Stretches `value`, which lies along `axes`, to `shape`."""
         return plgpu.layout_cast(lax.broadcast_in_dim(value, shape, tuple(axes)), self.mosaic)
+
+    def adopt(self, value: jax.Array, twin: "Layout") -> jax.Array:
+        """Takes over from a layout that differs only in how it counts the threads that repeat."""
+        if target_chip().interpreted:
+            return value
+        return plgpu.inline_mgpu(
+            arg_types=(twin.mosaic,),
+            return_type=plgpu.ShapeDtypeStruct(value.shape, value.dtype, self.mosaic),
+        )(
+            lambda _, array: with_registers(
+                list(array.registers.flat), value.shape, self.mosaic.to_mgpu()
+            )
+        )(value)
 
     def zeros(self, shape: Shape) -> jax.Array:
         return self.broadcast(jnp.float32(0), shape)

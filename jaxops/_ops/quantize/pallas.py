@@ -61,5 +61,5 @@ def _encode(x: jax.Array, scale: jax.Array, block: tuple[int, int], dtype: Any) 
 
 
 run = functools.partial(
-    quantize_with, by_rows=forward.run, longest_row=forward.LONGEST_ROW, encode=_encode
+    quantize_with, by_rows=forward.run, longest_row=forward.LONGEST_QUANTISED, encode=_encode
 )

@@ -18,7 +18,8 @@ from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions, Op
 def run_forward(operands: Operands, options: Options, platform: str) -> list[jax.Array]:
     shape, length = full_shape(operands), rows.row_length(operands, options)
     flat, (extents,) = rows.flatten(operands, options)
-    recipe, flat_shape = options.recipe, (*extents, length)
+    recipe, stride = options.recipe, rows.row_stride(operands, options)
+    flat_shape = (*extents, length * stride)
     y_type, scale_type = (flat_shape, options.out_dtype), None
     if recipe:
         groups = length // options.group(shape)
@@ -32,6 +33,7 @@ def run_forward(operands: Operands, options: Options, platform: str) -> list[jax
         normalise=options.eps is not None,
         eps=np.float32(options.eps or 0),
         weight_offset=np.float32(options.weight_offset),
+        stride=np.int64(stride),
         code_type=jnp.dtype(recipe.dtype).name if recipe else "",
     )
     return [result.reshape(*shape[:-1], -1) for result in results if result is not None]
@@ -46,9 +48,10 @@ def _run_backward(
     flat = flat._replace(dy=jnp.broadcast_to(flat.dy, (*row_shapes[0], flat.dy.shape[-1])))
     input_dtypes = [*options.input_dtypes, None, None][:2]
     dtypes = (input_dtypes, (options.weight_dtype, options.bias_dtype))
+    length, stride = rows.row_length(operands, norm), rows.row_stride(operands, norm)
     types: list[Any] = [
-        None if dtype is None else ((*extents, flat.x.shape[-1]), dtype)
-        for extents, pair in zip(row_shapes, dtypes, strict=True)
+        None if dtype is None else ((*extents, size), dtype)
+        for extents, size, pair in zip(row_shapes, (length * stride, length), dtypes, strict=True)
         for dtype in pair
     ]
     results = call_handler(
@@ -57,17 +60,33 @@ def _run_backward(
         types,
         eps=np.float32(norm.eps),
         weight_offset=np.float32(norm.weight_offset),
+        stride=np.int64(stride),
     )
     return [each.reshape(shapes[at // 2]) for at, each in enumerate(results) if each is not None]
 
 
+def _refusal(operands: Any, options: Any, platform: str) -> str | None:
+    return rows.refusal(operands, options)
+
+
+def _drawback(operands: Any, options: Options) -> str | None:
+    length, stride = rows.row_length(operands, options), rows.row_stride(operands, options)
+    if stride > 1 and (stride < 8 or length * stride < 256):
+        return "XLA is faster for so few or so short rows side by side"
+    return None
+
+
+def _is_on_cuda(operands: Operands, options: Options) -> bool:
+    has_fp8 = any(dtype in FP8S for dtype in (operands.x.dtype, *options.dtypes.values()))
+    return has_fp8 and rows.row_stride(operands, options) == 1
+
+
 forward_kernel = ffi_kernel(
     run_forward,
-    lambda operands, options, _: rows.refusal(operands, options),
-    on_cuda=lambda operands, options: any(
-        dtype in FP8S for dtype in (operands.x.dtype, *options.dtypes.values())
-    ),
+    _refusal,
+    lambda operands, options, _: _drawback(operands, options),
+    on_cuda=_is_on_cuda,
 )
 backward_kernel = ffi_kernel(
-    _run_backward, lambda operands, options, _: rows.refusal(operands, options.norm)
+    _run_backward, _refusal, lambda operands, options, _: _drawback(operands, options.norm)
 )

@@ -25,8 +25,15 @@ class Rows(Protocol):
         """A factor that the compiler must apply where it stands."""
 
 
+class InverseRms(NamedTuple):
+    """As `1 / rms` may be out of range, it is kept as `prescale * factor`."""
+
+    factor: jax.Array
+    prescale: jax.Array | None
+
+
 class Normalised(NamedTuple):
-    """`unit = x / rms`. As `1 / rms` may be out of range, it is kept as `prescale * factor`."""
+    """`unit = x / rms`, and the parts of `InverseRms` spread over the rows."""
 
     unit: jax.Array
     factor: jax.Array
@@ -59,8 +66,8 @@ def _rescalings(stored: DType | None, arithmetic: DType, eps: float) -> list[_Re
     return rescalings
 
 
-def normalise(rows: Rows, x: jax.Array, stored: DType | None, eps: float) -> Normalised:
-    """Normalises any finite row in one pass, by summing its squares at up to three scales.
+def inverse_rms(rows: Rows, x: jax.Array, stored: DType | None, eps: float) -> InverseRms:
+    """Serves any finite row in one pass, by summing its squares at up to three scales.
 
     `stored` is the dtype that bounds `x`, or None if the caller has ruled out an overflow.
     """
@@ -69,8 +76,7 @@ def normalise(rows: Rows, x: jax.Array, stored: DType | None, eps: float) -> Nor
     plain_sum, *scaled_sums = rows.sums(*(value * value for value in (x, *scaled)))
     mean = plain_mean = plain_sum * (1 / rows.length) + eps
     if not rescalings:
-        factor = rows.spread(lax.rsqrt(mean))
-        return Normalised(x * factor, factor, None)
+        return InverseRms(lax.rsqrt(mean), None)
 
     prescale = correction = jnp.ones_like(mean)
     for each, scaled_sum in zip(rescalings, scaled_sums, strict=True):
@@ -80,8 +86,16 @@ def normalise(rows: Rows, x: jax.Array, stored: DType | None, eps: float) -> Nor
         prescale = jnp.where(applies, 2.0**each.prescale_exponent, prescale)
         remaining = 2.0 ** (each.sum_exponent - each.prescale_exponent)
         correction = jnp.where(applies, remaining, correction)
-    factor, prescale = rows.spread(lax.rsqrt(mean) * correction), rows.spread(prescale)
-    return Normalised(x * prescale * factor, factor, prescale)
+    return InverseRms(lax.rsqrt(mean) * correction, prescale)
+
+
+def apply_inverse(rows: Rows, x: jax.Array, inverse: InverseRms) -> Normalised:
+    factor, prescale = jax.tree.map(rows.spread, inverse)
+    return Normalised((x if prescale is None else x * prescale) * factor, factor, prescale)
+
+
+def normalise(rows: Rows, x: jax.Array, stored: DType | None, eps: float) -> Normalised:
+    return apply_inverse(rows, x, inverse_rms(rows, x, stored, eps))
 
 
 def apply_gain(value: jax.Array, weight: jax.Array | None, weight_offset: float) -> jax.Array:
@@ -107,7 +121,6 @@ def over_rms(normalised: Normalised, value: jax.Array) -> jax.Array:
     return value if normalised.prescale is None else value * normalised.prescale
 
 
-def apply_jacobian(rows: Rows, normalised: Normalised, direction: jax.Array) -> jax.Array:
+def apply_jacobian(normalised: Normalised, direction: jax.Array, along: jax.Array) -> jax.Array:
     """The Jacobian of `unit` is symmetric, so this serves forward and reverse mode."""
-    along = component_along(rows, normalised, direction)
     return over_rms(normalised, direction - normalised.unit * along)

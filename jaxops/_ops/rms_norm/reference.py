@@ -74,7 +74,7 @@ def tangent(operands: TangentOperands, options: Options) -> list[jax.Array]:
     dsum = functools.reduce(jnp.add, dsums) if dsums else jnp.zeros_like(x)
     terms = [] if dbias is None else [dbias]
     if dsums:
-        dunit = math.apply_jacobian(rows, normalised, dsum)
+        dunit = math.apply_jacobian(normalised, dsum, math.component_along(rows, normalised, dsum))
         terms.append(math.apply_gain(dunit, weight, options.weight_offset))
     if dweight is not None:
         terms.append(normalised.unit * dweight)
@@ -91,7 +91,8 @@ def backward(operands: BackwardOperands, options: BackwardOptions) -> list[jax.A
     dy = jnp.broadcast_to(dy, full_shape(operands))
     rows = _Rows.of(x, norm)
     normalised = _normalise(rows, x, operands.x.dtype, norm.eps)
-    dx = math.apply_jacobian(rows, normalised, math.apply_gain(dy, weight, norm.weight_offset))
+    gained = math.apply_gain(dy, weight, norm.weight_offset)
+    dx = math.apply_jacobian(normalised, gained, math.component_along(rows, normalised, gained))
     if dsum is not None:
         dx = dx + dsum
     gradients = [narrow(dx, dtype) for dtype in options.input_dtypes]
@@ -146,7 +147,7 @@ def _normalise_jvp(
     normalised = _normalise(rows, x, stored, eps, formula)
     along = math.component_along(rows, normalised, dx)
     return normalised, math.Normalised(
-        math.apply_jacobian(rows, normalised, dx),
+        math.apply_jacobian(normalised, dx, along),
         -normalised.factor * math.over_rms(normalised, along),
         jax.tree.map(jnp.zeros_like, normalised.prescale),
     )

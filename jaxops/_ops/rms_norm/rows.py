@@ -1,4 +1,8 @@
-"""Flattens the norm's operands to `[*rows, length]` for the kernels. Any may broadcast."""
+"""Flattens the norm's operands for the kernels, to `[*rows, length * stride]`.
+
+`stride` counts the elements after the normalised axes: the rows that lie side by side. The weight
+and the bias are `[*rows, length]`. Any operand may broadcast along the leading axes.
+"""
 
 import math
 from typing import Any
@@ -10,13 +14,27 @@ from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions, Op
 
 
 def row_length(operands: Any, options: Options) -> int:
-    return math.prod(operands.x.shape[options.axes[0] :])
+    return math.prod(operands.x.shape[axis] for axis in options.axes)
 
 
-def refusal(operands: Any, options: Options) -> str | None:
-    shape, trailing = full_shape(operands), range(options.axes[0], 0)
-    if any(shape[axis] > 1 for axis in trailing if axis not in options.axes):
-        return "the normalised axes are not the last ones"
+def row_stride(operands: Any, options: Options) -> int:
+    return _trailing_size(operands.x.shape, options)
+
+
+def _trailing_size(shape: Shape, options: Options) -> int:
+    return math.prod(shape[axis] for axis in range(options.axes[-1] + 1, 0))
+
+
+def refusal(operands: Any, options: Options | BackwardOptions) -> str | None:
+    parameters = [operands.weight, getattr(operands, "bias", None)]
+    shapes = [each.shape for each in parameters if each is not None]
+    if isinstance(options, BackwardOptions):
+        shapes, options = [*shapes, parameter_shape(operands, options)], options.norm
+    shape, spanned = full_shape(operands), range(options.axes[0], options.axes[-1])
+    if any(shape[axis] > 1 for axis in spanned if axis not in options.axes):
+        return "the normalised axes are not neighbours"
+    if any(_trailing_size(each, options) > 1 for each in shapes):
+        return "the weight or the bias varies along an axis after the normalised ones"
     return None
 
 

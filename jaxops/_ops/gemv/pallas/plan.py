@@ -6,7 +6,14 @@ import jax.numpy as jnp
 
 from jaxops._core.chip import target_chip
 from jaxops._core.dtypes import FP8S
-from jaxops._core.mosaic.layout import LANES, THREADS, deal_axes, deal_row, widest_run
+from jaxops._core.mosaic.layout import (
+    LANES,
+    LONGEST_SUMMED_RUN,
+    THREADS,
+    deal_axes,
+    deal_row,
+    widest_run,
+)
 from jaxops._core.mosaic.occupancy import fitting_teams
 from jaxops._core.mosaic.team import LARGEST_TEAM
 from jaxops._core.mosaic.tensor_core import GROUPS, LANES_PER_GROUP, TERMS_PER_LANE, TensorCoreTile
@@ -73,8 +80,7 @@ def _along_rows(problem: Problem) -> Plan:
 def _down_columns(problem: Problem) -> Plan:
     """A tile is 256 bytes wide, or narrower where that would leave the chip idle."""
     itemsize = problem.a_dtype.itemsize
-    # Mosaic sums across warps at most four float32 at a time.
-    run = min(4, widest_run(problem.outputs, problem.a_dtype))
+    run = min(LONGEST_SUMMED_RUN, widest_run(problem.outputs, problem.a_dtype))
     width = min(128, 256 // itemsize, floor_power_of_two(problem.outputs))
     narrowest = (128 if problem.size_in_bytes > 2**20 else 32) // itemsize
     while (

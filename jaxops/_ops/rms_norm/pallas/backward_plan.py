@@ -2,19 +2,17 @@
 
 import dataclasses
 
-from jaxops._core.mosaic.layout import VECTOR_BYTES
+from jaxops._core.mosaic.layout import LONGEST_SUMMED_RUN, VECTOR_BYTES
 from jaxops._core.mosaic.occupancy import MOST_REGISTERS, resident_teams
-from jaxops._core.mosaic.team import LARGEST_TEAM
 from jaxops._core.shapes import ceil_div
-from jaxops._ops.rms_norm.pallas.tile import MEMBER_ELEMENTS, RowTile
+from jaxops._ops.rms_norm.pallas import tile_plan
+from jaxops._ops.rms_norm.pallas.tile import RowTile
+from jaxops._ops.rms_norm.pallas.tile_plan import Capacity, RowGrid
 from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions
 
-LONGEST_ALONE = 5120
-LONGEST_ROW = 2 * LARGEST_TEAM * MEMBER_ELEMENTS
+CAPACITY = Capacity(alone=5120, in_team=8192, longest_run=LONGEST_SUMMED_RUN)
 # Longer float32 chains would break the bound on the weight gradient.
 LONGEST_CHAIN = 64
-# Mosaic sums across warps at most four float32 at a time.
-LONGEST_RUN = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,19 +28,12 @@ class Plan:
     def worker_count(self, groups: int, steps: int) -> int:
         """Whole waves of resident workers, as few as the limit on chains allows."""
         resident = resident_teams(max(self.registers, 128), self.tile.team_size)
-        wave = max(1, resident // groups)
+        wave = max(1, resident // (groups * self.tile.parts))
         return min(steps, wave * ceil_div(steps, wave * LONGEST_CHAIN))
 
 
-def plan(operands: BackwardOperands, options: BackwardOptions, available_rows: int) -> Plan:
-    length = operands.x.shape[-1]
-    tile = RowTile.plan(
-        length,
-        operands.x.dtype,
-        available_rows,
-        longest_alone=LONGEST_ALONE,
-        longest_run=LONGEST_RUN,
-    )
+def plan(operands: BackwardOperands, options: BackwardOptions, grid: RowGrid) -> Plan:
+    tile = tile_plan.plan(grid, operands.x.dtype, CAPACITY)
     streams = [each for each in (operands.x, operands.dy, operands.dsum) if each is not None]
     stream_registers = (
         tile.thread_elements * sum(max(s.dtype.itemsize, 4 // tile.run) for s in streams) // 4
@@ -52,7 +43,9 @@ def plan(operands: BackwardOperands, options: BackwardOptions, available_rows: i
 
     # In a pair, a third resident block hides the exchanges better than loading ahead does.
     loads_ahead = registers + stream_registers <= MOST_REGISTERS and tile.team_size != 2
-    aligned = all(length * each.dtype.itemsize % VECTOR_BYTES == 0 for each in streams)
+    aligned = not grid.side_by_side and all(
+        grid.length * each.dtype.itemsize % VECTOR_BYTES == 0 for each in streams
+    )
     l2_lookahead: tuple[int, ...] = ()
     if aligned and tile.height == 1 and not loads_ahead:
         # Fetching dy as well was 6% slower.

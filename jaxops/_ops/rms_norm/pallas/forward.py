@@ -1,5 +1,6 @@
 """The forward kernel: a block reads a tile of rows once, and normalises it in registers."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,22 +8,27 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._core import fp8
+from jaxops._core.dtypes import DType
 from jaxops._core.mosaic.launch import launch
 from jaxops._core.mosaic.layout import THREADS
 from jaxops._core.mosaic.team import LARGEST_TEAM, Team
-from jaxops._core.mosaic.tiling import Index, Tiles
-from jaxops._core.shapes import full_shape
+from jaxops._core.mosaic.tiling import Index
+from jaxops._core.shapes import Shape, full_shape
 from jaxops._ops.rms_norm import math, rows
-from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile, tile_axis, tile_refusal
+from jaxops._ops.rms_norm.pallas import tile_plan
+from jaxops._ops.rms_norm.pallas.summary import Notes, Summary, summarise
+from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
+from jaxops._ops.rms_norm.pallas.tile_plan import Capacity, RowGrid
 from jaxops._ops.rms_norm.signature import Operands, Options
 
-# A thread has registers for 64 elements.
-LONGEST_ALONE = 64 * THREADS
-LONGEST_ROW = LARGEST_TEAM * LONGEST_ALONE
+CAPACITY = Capacity(alone=64 * THREADS, in_team=128 * THREADS, longest_run=8)
+LONGEST_QUANTISED = LARGEST_TEAM * CAPACITY.in_team
 
 
 def refusal(operands: Operands, options: Options) -> str | None:
-    return tile_refusal(operands, options, LONGEST_ROW)
+    if options.recipe and (length := rows.row_length(operands, options)) > LONGEST_QUANTISED:
+        return f"it quantises rows of at most {LONGEST_QUANTISED} elements, and these have {length}"
+    return tile_plan.refusal(operands, options)
 
 
 def drawback(operands: Operands, options: Options) -> str | None:
@@ -34,35 +40,36 @@ def run(operands: Operands, options: Options) -> list[jax.Array]:
     flat, (extents,) = rows.flatten(operands, options)
     recipe, stored = options.recipe, operands.sum_dtype
     group = options.group(shape) if recipe else length
-    axis, available_rows = tile_axis(extents, range(len(extents)), length)
-    planned = RowTile.plan(
-        length,
-        stored,
-        available_rows,
-        longest_alone=LONGEST_ALONE,
-        longest_run=8,
-        group=group if group < length else None,
-    )
-    tiles = Tiles(extents[axis], planned.height)
+    grid = RowGrid.of(extents, length, rows.row_stride(operands, options), range(len(extents)))
+    planned = tile_plan.plan(grid, stored, CAPACITY, group if group < length else None)
+    flat = grid.shaped(flat, planned)
+    notes = None
+    if planned.parts > 1:
+        read = functools.partial(_read_elements, stored)
+        streams = flat._replace(weight=None, bias=None)
+        notes = summarise(grid, planned, streams, read, with_products=False)
 
-    def body(at: list[Index], team: Team, inputs: Operands, outputs: Any) -> None:
-        y_ref, scale_ref, sum_ref = outputs
-        tile = planned.in_team(team)
-        own_rows = [*at[:axis], tiles[at[axis]], *at[axis + 1 :]]
-        y, residual, weight, bias = (tile.load(ref, own_rows) for ref in inputs)
-        if residual is not None:
-            total = (y + residual).astype(stored)
-            tile.store(sum_ref, own_rows, total)
-            y = total.astype(jnp.float32)
+    def body(at: list[Index], team: Team, refs: tuple[Operands, Any], outputs: Any) -> None:
+        (inputs, note_refs), (y_ref, scale_ref, sum_ref) = refs, outputs
+        tile = planned.placed(team, at.pop(planned.length_axis - 2))
+        own_rows = grid.rows(tile, at)
+        y = _load_sum(stored, tile, own_rows, inputs)
+        weight, bias = (tile.load(ref, own_rows) for ref in (inputs.weight, inputs.bias))
+        if sum_ref is not None:
+            tile.store(sum_ref, own_rows, y)
         if options.eps is not None:
-            unit = math.normalise(tile, y, stored, options.eps).unit
+            if note_refs:
+                summary = Summary.load(tile, own_rows, note_refs)
+                unit = math.apply_inverse(summary, y, summary.inverse_rms(stored, options.eps)).unit
+            else:
+                unit = math.normalise(tile, y, stored, options.eps).unit
             y = math.affine(unit, weight, bias, options.weight_offset)
         tile.store(
             y_ref, own_rows, _quantize(tile, own_rows, y, recipe, scale_ref) if recipe else y
         )
 
-    def array_type(row_shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*extents, *row_shape), dtype)
+    def array_type(row_shape: Shape, dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(planned.in_memory_order(grid.extents, row_shape), dtype)
 
     output_types = (
         array_type(planned.row_shape, jnp.uint8 if recipe else options.out_dtype),
@@ -72,13 +79,25 @@ def run(operands: Operands, options: Options) -> list[jax.Array]:
     results = launch(
         "rms_norm",
         body,
-        jax.tree.map(lambda array: array.reshape(*array.shape[:-1], *planned.row_shape), flat),
+        (flat, notes),
         output_types,
-        grid=(*extents[:axis], tiles.count, *extents[axis + 1 :]),
+        grid=planned.in_memory_order(grid.counts(planned), [planned.parts]),
         team_size=planned.team_size,
         swapped_shape=planned.swapped_shape,
     )
     return [result.reshape(*shape[:-1], -1) for result in jax.tree.leaves(results)]
+
+
+def _load_sum(stored: DType, tile: RowTile, own_rows: Rows, refs: Operands) -> jax.Array:
+    """What is normalised: `x`, or its rounded sum with the residual."""
+    x: jax.Array = tile.load(refs.x, own_rows)
+    if refs.residual is None:
+        return x
+    return (x + tile.load(refs.residual, own_rows)).astype(stored).astype(jnp.float32)
+
+
+def _read_elements(stored: DType, tile: RowTile, own_rows: Rows, refs: Operands) -> Notes:
+    return Notes(_load_sum(stored, tile, own_rows, refs), None, None)
 
 
 def _quantize(

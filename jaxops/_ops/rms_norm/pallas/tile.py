@@ -1,4 +1,4 @@
-"""A tile of whole rows that stays in registers: what the forward and backward kernels share."""
+"""A tile of rows that stays in registers: what the norm's kernels share."""
 
 import dataclasses
 import math
@@ -11,33 +11,20 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops._core.dtypes import DType
-from jaxops._core.mosaic.layout import (
-    LANES,
-    THREADS,
-    Layout,
-    deal_axes,
-    deal_row,
-    slice_axis,
-    widest_run,
-)
-from jaxops._core.mosaic.team import LARGEST_TEAM, Team
-from jaxops._core.mosaic.tiling import INT32_LIMIT, Index, Tiles, Window
-from jaxops._core.shapes import Shape, ceil_div, ceil_power_of_two, floor_power_of_two
-from jaxops._ops.rms_norm import rows
-from jaxops._ops.rms_norm.signature import Options
-
-# More hides no more latency, and costs registers: 18 a thread beat 36 by 10% on rows of 576.
-THREAD_ELEMENTS = 16
-# A team's members take about this many elements of a row each.
-MEMBER_ELEMENTS = 4096
+from jaxops._core.mosaic.layout import THREADS, Layout, deal_axes, slice_axis
+from jaxops._core.mosaic.team import Team
+from jaxops._core.mosaic.tiling import Index, Tiles, Window
+from jaxops._core.shapes import Shape, ceil_div
 
 type Rows = Sequence[Window | Index]
 
 
 @dataclasses.dataclass(frozen=True)
 class RowTile:
-    """`height` rows, each dealt to `row_threads` threads of `team_size` blocks in runs of `run`.
+    """`height` rows, each dealt to `row_threads` threads of a block.
 
+    A thread takes `run` neighbours at a time. They belong to one row, unless the rows lie side by
+    side in memory: then the tile is `[length, height]`, with `across` threads for its last axis.
     With a `group`, a row has two axes: the groups, and the elements of one group.
     """
 
@@ -45,38 +32,27 @@ class RowTile:
     run: int
     row_threads: int
     height: int
-    team_size: int
+    across: int | None = None
     group: int | None = None
+    team_size: int = 1
+    """Blocks of a cluster that share a row, and add up their sums."""
+    parts: int = 1
+    """Blocks that share a row without meeting. A summary stands in for their sums."""
     team: Team = dataclasses.field(default_factory=Team)
+    part: Index = 0
 
-    @classmethod
-    def plan(
-        cls,
-        length: int,
-        dtype: DType,
-        available_rows: int,
-        *,
-        longest_alone: int,
-        longest_run: int,
-        group: int | None = None,
-    ) -> "RowTile":
-        """How a row is dealt depends on its length alone, which fixes the order of its sums."""
-        run = min(widest_run(length, dtype), longest_run)
-        if length > longest_alone:
-            team_size = min(LARGEST_TEAM, ceil_div(length, MEMBER_ELEMENTS))
-            return cls(length, run, THREADS, 1, team_size, group)
-        wanted = max(LANES, floor_power_of_two(length // THREAD_ELEMENTS))
-        row_threads, shorter_run = deal_row(length, dtype, wanted, longest_run)
-        if group is None or group // shorter_run <= min(LANES, row_threads):
-            run = shorter_run
-        rows_per_thread = ceil_power_of_two(
-            ceil_div(THREAD_ELEMENTS, ceil_div(length, row_threads))
-        )
-        height = min(THREADS // row_threads * rows_per_thread, floor_power_of_two(available_rows))
-        return cls(length, run, row_threads, height, 1, group)
+    @property
+    def row_axis(self) -> int:
+        return int(self.across is not None)
+
+    @property
+    def length_axis(self) -> int:
+        return 1 - self.row_axis
 
     @property
     def layout(self) -> Layout:
+        if self.across:
+            return Layout.of(*deal_axes(self.row_threads, self.across, run=self.run))
         threads = [min(self.height, THREADS // self.row_threads), self.row_threads]
         if self.group:
             in_group = self.group // self.run
@@ -90,30 +66,37 @@ class RowTile:
     @property
     def shape(self) -> Shape:
         outer, *inner = self.row_shape
-        return self.layout.held_shape([self.height, ceil_div(outer, self.team_size), *inner])
+        own = ceil_div(outer, self.team_size * self.parts)
+        return self.layout.held_shape(self.in_memory_order([self.height], [own, *inner]))
+
+    @property
+    def shares(self) -> Tiles:
+        """The blocks' shares of a row's first axis."""
+        return Tiles(self.row_shape[0], min(self.row_shape[0], self.shape[self.length_axis]))
 
     @property
     def columns(self) -> Window:
-        """This block's share of a row's first axis."""
-        if self.team_size == 1:
-            return Window(0, self.row_shape[0])
-        return Tiles(self.row_shape[0], self.shape[1])[self.team.rank]
+        return self.shares[self.team.rank if self.team_size > 1 else self.part]
 
     @property
     def thread_elements(self) -> int:
-        return math.prod(self.shape) // min(THREADS, self.height * self.row_threads)
+        granule = math.prod(self.layout.granules)
+        return math.prod(self.shape) // granule * self.run
 
     @property
     def swapped_shape(self) -> Shape:
         """Room for the most sums that are stacked at once."""
-        return (3 * self.height,)
+        return (3 * self.shape[self.row_axis],)
 
     @property
     def per_row_layout(self) -> Layout:
-        return self.layout.without(*range(1, len(self.shape)))
+        return self.layout.without(*(a for a in range(len(self.shape)) if a != self.row_axis))
 
-    def in_team(self, team: Team) -> "RowTile":
-        return dataclasses.replace(self, team=team)
+    def in_memory_order[T](self, rows: Sequence[T], within_row: Sequence[T]) -> tuple[T, ...]:
+        return (*rows[:-1], *within_row, rows[-1]) if self.across else (*rows, *within_row)
+
+    def placed(self, team: Team, part: Index = 0) -> "RowTile":
+        return dataclasses.replace(self, team=team, part=part)
 
     def load(self, ref: Any, rows: Rows, dtype: DTypeLike | None = jnp.float32) -> Any:
         return None if ref is None else self.layout.load(ref, self._selection(rows), dtype)
@@ -121,44 +104,32 @@ class RowTile:
     def store(self, ref: Any, rows: Rows, value: jax.Array) -> None:
         self.layout.store(ref, self._selection(rows), value)
 
+    def zero_repeats(self, value: jax.Array) -> jax.Array:
+        return self.layout.zero_repeats(value, self.columns, self.length_axis)
+
     def sums(self, *terms: jax.Array) -> list[jax.Array]:
-        layout = self.layout
-        folded = [layout.fold(layout.zero_repeats(term, self.columns, 1), 1) for term in terms]
+        folded = [self.layout.fold(self.zero_repeats(term), self.length_axis) for term in terms]
         # Stacked, the sums share one exchange between warps.
-        totals = lax.concatenate(folded, 0)
+        totals = lax.concatenate(folded, self.row_axis)
         while totals.ndim > 1:
-            totals = jnp.sum(totals, axis=-1)
+            totals = jnp.sum(totals, axis=0 if self.across else -1)
         totals = self.team.reduce(totals, self.per_row_layout)
-        starts = range(0, len(totals), self.height)
-        return [slice_axis(totals, start, start + self.height, 0) for start in starts]
+        size = self.shape[self.row_axis]
+        return [slice_axis(totals, start, start + size, 0) for start in range(0, len(totals), size)]
 
     def largest(self, sizes: jax.Array) -> jax.Array:
         """The largest of each group, or of each row without groups."""
         if self.group:
             return jnp.max(sizes, axis=2)
-        return self.team.reduce(jnp.max(sizes, axis=1), self.per_row_layout, jnp.maximum)
+        return self.team.reduce(jnp.max(sizes, self.length_axis), self.per_row_layout, jnp.maximum)
 
     def spread(self, per_row: jax.Array) -> jax.Array:
-        return self.layout.broadcast(per_row, self.shape, range(per_row.ndim))
+        axes = [self.row_axis] if self.across else range(per_row.ndim)
+        return self.layout.broadcast(per_row, self.shape, axes)
 
     def constant(self, value: float, dtype: DType) -> float:
         return value
 
     def _selection(self, rows: Rows) -> Rows:
-        return [*rows, self.columns, *(Window(0, size) for size in self.row_shape[1:])]
-
-
-def tile_refusal(operands: Any, options: Options, longest: int) -> str | None:
-    if reason := rows.refusal(operands, options):
-        return reason
-    if (length := rows.row_length(operands, options)) > longest:
-        return f"rows of {length} elements are longer than {longest}"
-    return None
-
-
-def tile_axis(extents: Shape, candidates: Sequence[int], length: int) -> tuple[int, int]:
-    """The longest of the candidate axes, and how many of its rows one tile may take."""
-    axis = max(reversed(candidates), key=lambda axis: extents[axis])
-    # Offsets within a tile are 32-bit.
-    stride = math.prod(extents[axis + 1 :]) * length
-    return axis, max(1, min(extents[axis], (INT32_LIMIT - 1) // stride))
+        within_row = [self.columns, *(Window(0, size) for size in self.row_shape[1:])]
+        return self.in_memory_order(rows, within_row)
