@@ -27,6 +27,10 @@ _EPS = 2.0**-20
 type Reports = dict[tuple[str, str], dict[str, UlpReport]]
 
 
+def _implementations() -> dict[str, Any]:
+    return {name: name for name in ("pallas" if jax.default_backend() == "gpu" else "ffi", "xla")}
+
+
 def _errors(
     norm: Callable[..., Any], product: Callable[..., Any], x: Any, weight: Any, dy: Any
 ) -> Iterator[tuple[str, UlpReport]]:
@@ -47,6 +51,34 @@ def _errors(
         yield name, ulp_report(actual, terms.sum(-1), magnitude=abs(terms).sum(-1))
 
 
+def _quantize_error(x: Any, implementation: Any) -> UlpReport:
+    """With the textbook's cast, if there is no implementation."""
+    if implementation:
+        quantized = jaxops.quantize(x, implementation=implementation)
+        values, scale = quantized.values, quantized.scale
+    else:
+        scale = jnp.max(abs(x), -1, keepdims=True).astype(jnp.float32) / 448
+        values = (x / scale).astype(jnp.float8_e4m3fn)
+    return ulp_report(values, np.clip(np.float64(x) / np.float64(scale), -448, 448))
+
+
+def _wrong_verdicts(is_close: Callable[..., Any], dtype: str) -> int:
+    """Of 100,000 pairs, each within 10% of its threshold."""
+    rng = np.random.default_rng(0)
+    b, rtol = rng.uniform(-4, 4, 100_000), 8 * float(jnp.finfo(dtype).eps) * 1.3
+    a, b = (
+        each.astype(jnp.dtype(dtype))
+        for each in (b * (1 + rtol * rng.uniform(0.9, 1.1, b.size)), b)
+    )
+    distance, threshold = abs(np.float64(a) - np.float64(b)), rtol * abs(np.float64(b))
+    verdicts = jax.vmap(lambda a, b: is_close(a, b, rtol, 0.0))(a, b)
+    return int(
+        np.sum(
+            (verdicts != (distance <= threshold)) & (abs(distance - threshold) > 1e-6 * threshold)
+        )
+    )
+
+
 def _measure(dtype: str, length: int, reports: Reports) -> None:
     rng = np.random.default_rng(length)
     # Rows span half of the dtype's exponents in each direction, and a little more.
@@ -55,17 +87,17 @@ def _measure(dtype: str, length: int, reports: Reports) -> None:
     x, dy = rng.standard_normal((2, _ROWS.value, length))
     # Terms mostly of one sign keep the sums from cancelling, which would hide their error.
     arrays = [a.astype(jnp.dtype(dtype)) for a in (x * sizes, rng.uniform(0.5, 2, length), dy + 1)]
-    kernel = "pallas" if jax.default_backend() == "gpu" else "ffi"
     contenders: dict[str, Any] = {
         name: (
             functools.partial(jaxops.rms_norm, eps=_EPS, implementation=implementation),
             functools.partial(jaxops.gemv, implementation=implementation),
         )
-        for name, implementation in dict[str, Any]({kernel: kernel, "xla": "xla"}).items()
+        for name, implementation in _implementations().items()
     }
     contenders["textbook"] = functools.partial(_textbook.rms_norm, eps=_EPS), jnp.dot
     for name, (norm, product) in contenders.items():
-        for result, report in _errors(norm, product, *arrays):
+        quantized = "quantize", _quantize_error(arrays[0], _implementations().get(name))
+        for result, report in [*_errors(norm, product, *arrays), quantized]:
             by_name = reports.setdefault((result, dtype), {})
             by_name[name] = by_name.get(name, UlpReport()) + report
 
@@ -101,6 +133,18 @@ def main(_: list[str]) -> None:
     rows = [
         {"result": result, "dtype": dtype} | {name: report.max for name, report in by_name.items()}
         for (result, dtype), by_name in reports.items()
+    ]
+    checks = {
+        name: functools.partial(jaxops.allclose, implementation=each)
+        for name, each in _implementations().items()
+    }
+    rows += [
+        {"result": "allclose, wrong verdicts", "dtype": dtype}
+        | {
+            name: _wrong_verdicts(fn, dtype)
+            for name, fn in (checks | {"textbook": jnp.allclose}).items()
+        }
+        for dtype in _DTYPES.value
     ]
     print(f"{jax.local_devices()[0].device_kind}, JAX {jax.__version__}; the worst error in ULP\n")
     print(tabulate.tabulate(rows, headers="keys", tablefmt="github", floatfmt=".3g"))

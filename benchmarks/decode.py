@@ -1,4 +1,4 @@
-"""Times one decoding step of a model with Llama-3-8B's shapes and random weights.
+"""Times a step of greedy decoding, in a run of eight, with Llama-3-8B's shapes and random weights.
 
 python -m benchmarks.decode --weights=bf16,fp8 --modes=unrolled,scan
 """
@@ -26,6 +26,7 @@ _MATRICES = {
     "down": (4096, 14336),
 }
 _VOCABULARY, _CONTEXT = 128256, 128
+_TOKENS = 8
 
 
 def _arguments(config: llama.Config, weights: str, stacked: bool, key: jax.Array) -> list[Any]:
@@ -50,7 +51,16 @@ def _arguments(config: llama.Config, weights: str, stacked: bool, key: jax.Array
         "norm": gain,
         "head": matrix(key, (_VOCABULARY, config.hidden_size)),
     }
-    return [model, llama.empty_cache(config, _CONTEXT, stacked), jnp.int32(0), jnp.int32(5)]
+    return [model, llama.empty_cache(config, _CONTEXT)]
+
+
+def _decode(config: llama.Config, ops: llama.Ops, model: Any, cache: jax.Array) -> jax.Array:
+    def add_token(carry: Any, position: jax.Array) -> Any:
+        cache, token = carry
+        logits, cache = llama.step(config, ops, model, cache, token, position)
+        return (cache, jnp.argmax(logits)), logits
+
+    return jax.lax.scan(add_token, (cache, jnp.int32(0)), jnp.arange(_TOKENS))[1]
 
 
 def cases() -> Iterator[Case]:
@@ -62,9 +72,10 @@ def cases() -> Iterator[Case]:
         yield Case(
             {"weights": weights, "mode": mode},
             make_arguments,
-            sum(array.size * array.dtype.itemsize for array in model),
+            _TOKENS * sum(array.size * array.dtype.itemsize for array in model),
             0,
-            [with_jax(name, functools.partial(llama.step, config, ops)) for name, ops in named],
+            [with_jax(name, functools.partial(_decode, config, ops)) for name, ops in named],
+            _TOKENS,
             is_program=True,
         )
 

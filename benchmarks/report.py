@@ -6,6 +6,7 @@ import dataclasses
 import json
 import pathlib
 import statistics
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,7 +66,8 @@ def write(results: Sequence[Result], json_path: str | None, csv_path: str | None
     print(tabulate.tabulate(rows, headers="keys", tablefmt="github"))
     print("\n" + tabulate.tabulate(_means(results), "keys", "github", floatfmt=".2f"))
     if json_path:
-        document = {"device": device, "jax": jax.__version__, "results": rows}
+        script = pathlib.Path(sys.argv[0]).stem
+        document = {"script": script, "device": device, "jax": jax.__version__, "results": rows}
         pathlib.Path(json_path).write_text(json.dumps(document, indent=1) + "\n")
     if csv_path:
         with open(csv_path, "w", newline="") as file:

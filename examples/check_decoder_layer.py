@@ -7,10 +7,9 @@ machine without a network, `--save layer.npz` here and `--load layer.npz` there.
 """
 
 import functools
-import json
-import pathlib
 from typing import Any
 
+import checkpoint
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,9 +17,6 @@ from absl import app, flags, logging
 
 import jaxops
 
-_MODEL = flags.DEFINE_string(
-    "model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Llama: name or folder."
-)
 _PROMPT = flags.DEFINE_string(
     "prompt", "The speed of light in a vacuum is about", "Up to 16 tokens count."
 )
@@ -53,19 +49,9 @@ def attend(q: Any, k: Any, v: Any, config: dict[str, Any]) -> Any:
 
 def record_layer() -> Arrays:
     """The layer's weights, its input, its attention result and its output, from float64 NumPy."""
-    import huggingface_hub
-    import safetensors.numpy
-    import tokenizers
-
-    folder = pathlib.Path(_MODEL.value)
-    if not folder.is_dir():
-        files = ["config.json", "tokenizer.json", "model.safetensors"]
-        folder = pathlib.Path(huggingface_hub.snapshot_download(_MODEL.value, allow_patterns=files))
-    config = json.loads((folder / "config.json").read_text())
+    config, tensors, tokenizer = checkpoint.read()
     if _LAYER.value >= config["num_hidden_layers"]:
         raise app.UsageError(f"--layer must be below {config['num_hidden_layers']}.")
-    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     tokens = tokenizer.encode(_PROMPT.value).ids
     eps, output = (
         config["rms_norm_eps"],

@@ -4,21 +4,16 @@ python examples/decode.py --prompt "The capital of France is" --weights bf16 --t
 """
 
 import functools
-import json
-import pathlib
 import time
 from typing import Any
 
-import huggingface_hub
+import checkpoint
 import jax
 import jax.numpy as jnp
 import llama
 import numpy as np
-import safetensors.numpy
-import tokenizers
 from absl import app, flags, logging
 
-_MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A name or a folder.")
 _PROMPT = flags.DEFINE_string(
     "prompt", "The three largest planets of the solar system are", "The text to continue."
 )
@@ -34,13 +29,7 @@ _MATRICES = {
 _GAINS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 
 
-def load(folder: pathlib.Path, weights: str, stacked: bool) -> tuple[llama.Config, Any]:
-    settings = json.loads((folder / "config.json").read_text())
-    if settings.get("model_type") != "llama" or settings.get("rope_scaling"):
-        raise app.UsageError(f"{folder} must hold a Llama without rope_scaling.")
-    config = llama.Config(*(settings[name] for name in llama.Config._fields))
-    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-
+def load(config: llama.Config, tensors: dict[str, Any], weights: str, stacked: bool) -> Any:
     def layer(number: int) -> dict[str, Any]:
         def joined(names: list[str]) -> Any:
             return np.concatenate([tensors[f"model.layers.{number}.{n}.weight"] for n in names])
@@ -50,7 +39,7 @@ def load(folder: pathlib.Path, weights: str, stacked: bool) -> tuple[llama.Confi
 
     layers = [layer(number) for number in range(config.num_hidden_layers)]
     embedding = tensors["model.embed_tokens.weight"]
-    return config, {
+    return {
         "embedding": jnp.asarray(embedding, jnp.float32),
         "layers": jax.tree.map(lambda *each: jnp.stack(each), *layers) if stacked else layers,
         "norm": jnp.asarray(tensors["model.norm.weight"]),
@@ -61,7 +50,7 @@ def load(folder: pathlib.Path, weights: str, stacked: bool) -> tuple[llama.Confi
 def decode(config: llama.Config, ops: llama.Ops, model: Any, prompt: list[int]) -> Any:
     """Returns the new tokens, their rate, and the logits after each token of the prompt."""
     step = jax.jit(functools.partial(llama.step, config, ops), donate_argnums=1)
-    cache = llama.empty_cache(config, len(prompt) + _TOKENS.value, _SCAN.value)
+    cache = llama.empty_cache(config, len(prompt) + _TOKENS.value)
     prompt_logits, tokens = [], []
     for position, token in enumerate(prompt):
         logits, cache = step(model, cache, token, position)
@@ -76,15 +65,12 @@ def decode(config: llama.Config, ops: llama.Ops, model: Any, prompt: list[int]) 
 
 def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
-    folder = pathlib.Path(_MODEL.value)
-    if not folder.is_dir():
-        files = ["config.json", "tokenizer.json", "model.safetensors"]
-        folder = pathlib.Path(huggingface_hub.snapshot_download(_MODEL.value, allow_patterns=files))
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    settings, tensors, tokenizer = checkpoint.read()
     prompt = list(tokenizer.encode(_PROMPT.value).ids)
     if not prompt:
         raise app.UsageError("--prompt is empty.")
-    config, model = load(folder, _WEIGHTS.value, _SCAN.value)
+    config = llama.Config(*(settings[name] for name in llama.Config._fields))
+    model = load(config, tensors, _WEIGHTS.value, _SCAN.value)
     tokens, rate, logits = decode(config, llama.JAXOPS, model, prompt)
     print(tokenizer.decode(prompt + tokens), end="\n\n")
     if len(prompt) > 1:

@@ -51,50 +51,54 @@ def store(matrix: Any, weights: str) -> Any:
     return jnp.asarray(matrix, {"bf16": jnp.bfloat16, "f32": jnp.float32}[weights])
 
 
-def empty_cache(config: Config, length: int, stacked: bool) -> Any:
+def empty_cache(config: Config, length: int) -> jax.Array:
     depth = config.hidden_size // config.num_attention_heads
-    layers = [
-        jnp.zeros((2, config.num_key_value_heads, length, depth))
-        for _ in range(config.num_hidden_layers)
-    ]
-    return jnp.stack(layers) if stacked else layers
+    return jnp.zeros((config.num_hidden_layers, 2, config.num_key_value_heads, length, depth))
 
 
-def _attend(config: Config, qkv: jax.Array, cache: jax.Array, position: Any) -> tuple[Any, Any]:
-    _, groups, length, depth = cache.shape
+def _attend(config: Config, qkv: jax.Array, cache: jax.Array, layer: Any, position: Any) -> Any:
+    *_, groups, length, depth = cache.shape
     rotated, values = jnp.split(qkv.reshape(-1, depth), [config.num_attention_heads + groups])
     angles = position * config.rope_theta ** (-jnp.arange(0, depth, 2) / depth)
     (first, second), cos, sin = jnp.split(rotated, 2, -1), jnp.cos(angles), jnp.sin(angles)
     rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
     queries, keys = jnp.split(rotated, [config.num_attention_heads])
-    cache = cache.at[:, :, position].set(jnp.stack([keys, values]))
-    scores = jnp.sum(queries.reshape(groups, -1, 1, depth) * cache[0, :, None], -1) / depth**0.5
+    entry = jnp.stack([keys, values])[None, :, :, None]
+    cache = jax.lax.dynamic_update_slice(cache, entry, (layer, 0, 0, position, 0))
+    keys, values = cache[layer, 0, :, None], cache[layer, 1, :, None]
+    scores = jnp.sum(queries.reshape(groups, -1, 1, depth) * keys, -1) / depth**0.5
     weights = jax.nn.softmax(jnp.where(jnp.arange(length) <= position, scores, -jnp.inf))
-    return jnp.einsum("ght,gtd->ghd", weights, cache[1], precision="highest").ravel(), cache
+    return jnp.sum(weights[..., None] * values, -2).ravel(), cache
 
 
 def step(config: Config, ops: Ops, model: Any, cache: Any, token: Any, position: Any) -> Any:
     """Returns the logits and the new cache. A list of layers is unrolled, and a stack scanned."""
 
-    def layer(carry: Any, weights: Any, index: Any, cache: jax.Array) -> Any:
+    layers = model["layers"]
+    is_stack = not isinstance(layers, list)
+
+    def layer(number: Any, carry: Any) -> Any:
+        weights, index = (layers, number) if is_stack else (layers[number], None)
+
         def add_norm(name: str, x: jax.Array, stream: jax.Array) -> Any:
-            gain = weights[name] if index is None else weights[name][index]
+            gain = weights[name][index] if is_stack else weights[name]
             return ops.add_norm(x, stream, gain, eps=config.rms_norm_eps)
 
-        x, stream = add_norm("attention_norm", *carry)
-        x, cache = _attend(config, ops.project(weights["qkv"], x, index=index), cache, position)
-        x, stream = add_norm("mlp_norm", ops.project(weights["out"], x, index=index), stream)
-        gate, up = jnp.split(ops.project(weights["gate_up"], x, index=index), 2)
-        return (ops.project(weights["down"], jax.nn.silu(gate) * up, index=index), stream), cache
+        def project(name: str, x: jax.Array) -> jax.Array:
+            return ops.project(weights[name], x, index=index)
 
-    layers = model["layers"]
-    carry = model["embedding"][token].astype(jnp.float32), jnp.zeros(config.hidden_size)
-    if isinstance(layers, list):
-        cache = list(cache)
-        for number, weights in enumerate(layers):
-            carry, cache[number] = layer(carry, weights, None, cache[number])
+        x, stream, cache = carry
+        x, stream = add_norm("attention_norm", x, stream)
+        x, cache = _attend(config, project("qkv", x), cache, number, position)
+        x, stream = add_norm("mlp_norm", project("out", x), stream)
+        gate, up = jnp.split(project("gate_up", x), 2)
+        return project("down", jax.nn.silu(gate) * up), stream, cache
+
+    carry = model["embedding"][token].astype(jnp.float32), jnp.zeros(config.hidden_size), cache
+    if is_stack:
+        carry, _ = jax.lax.scan(lambda c, n: (layer(n, c), None), carry, jnp.arange(len(cache)))
     else:
-        slices = jnp.arange(len(cache)), cache
-        carry, cache = jax.lax.scan(lambda carry, own: layer(carry, layers, *own), carry, slices)
-    x, _ = ops.add_norm(*carry, model["norm"], eps=config.rms_norm_eps)
-    return ops.project(model["head"], x), cache
+        for number in range(len(layers)):
+            carry = layer(number, carry)
+    x, _ = ops.add_norm(*carry[:2], model["norm"], eps=config.rms_norm_eps)
+    return ops.project(model["head"], x), carry[2]

@@ -1,5 +1,9 @@
 """Inputs and settings that the suites share."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,3 +41,12 @@ def assert_same_bits(actual, expected):
 def keeps_subnormals(implementation):
     """XLA flushes them on the CPU, and there it also does the interpreter's arithmetic."""
     return ON_GPU or implementation == "ffi"
+
+
+def in_new_process(*arguments, **settings):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | settings
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout

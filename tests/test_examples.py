@@ -1,13 +1,16 @@
 import functools
+import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 
-from examples import llama
+import jaxops
+from examples import llama, load_fp8
 from examples.solve import solve
-from tests.support import normal
+from tests.support import assert_same_bits, in_new_process, normal
 
 CONFIG = llama.Config(2, 4, 2, 32, 1e-5, 1e4)
 MATRICES = {"qkv": (64, 32), "out": (32, 32), "gate_up": (96, 32), "down": (32, 48)}
@@ -30,7 +33,7 @@ def logits_of(ops, weights, stacked):
     }
     step, cache = (
         jax.jit(functools.partial(llama.step, CONFIG, ops)),
-        llama.empty_cache(CONFIG, 4, stacked),
+        llama.empty_cache(CONFIG, 4),
     )
     for position, token in enumerate([3, 1, 4]):
         logits, cache = step(model, cache, token, position)
@@ -42,6 +45,58 @@ def logits_of(ops, weights, stacked):
 def test_the_llama_matches_plain_jax(weights, stacked):
     expected = logits_of(llama.PLAIN[1], weights, stacked=False)
     np.testing.assert_allclose(logits_of(llama.JAXOPS, weights, stacked), expected, atol=1e-4)
+
+
+def write_checkpoint(folder):
+    shapes = {
+        "self_attn.q_proj": (32, 32),
+        "self_attn.k_proj": (16, 32),
+        "self_attn.v_proj": (16, 32),
+        "self_attn.o_proj": (32, 32),
+        "mlp.gate_proj": (48, 32),
+        "mlp.up_proj": (48, 32),
+        "mlp.down_proj": (32, 48),
+        "input_layernorm": 32,
+        "post_attention_layernorm": 32,
+    }
+    shapes = {f"layers.{n}.{name}": shape for name, shape in shapes.items() for n in range(2)}
+    shapes |= {"embed_tokens": (256, 32), "norm": 32}
+    tensors = {
+        f"model.{name}.weight": normal(seed, shape, "bfloat16", 0.3)
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(CONFIG._asdict() | {"model_type": "llama"}))
+    vocabulary = {chr(0x4E00 + token): token for token in range(256)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": []}
+    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}))
+    return [f"--model={folder}", "--prompt=" + "".join(list(vocabulary)[:3])]
+
+
+def test_decoding_from_a_folder(tmp_path):
+    command = ["examples/decode.py", *write_checkpoint(tmp_path), "--tokens=4"]
+    unrolled, scanned = (in_new_process(*command, flag) for flag in ("--noscan", "--scan"))
+    assert "tokens/s" in unrolled
+    assert unrolled.split("jaxops:")[0] == scanned.split("jaxops:")[0]
+
+
+def test_checking_a_layer(tmp_path):
+    flags = [*write_checkpoint(tmp_path), "--layer=1", "--implementation=ffi"]
+    assert "down_proj" in in_new_process("examples/check_decoder_layer.py", *flags)
+
+
+def test_an_fp8_tensor_survives_a_checkpoint():
+    matrix = jaxops.quantize(normal(0, (200, 130)), jaxops.Fp8(block=(128, 128)))
+    jax.tree.map(assert_same_bits, load_fp8.load(load_fp8.save(matrix, "w"), "w"), matrix)
+
+
+def test_training_learns_as_with_flaxs_norm():
+    pytest.importorskip("flax")
+    from examples import train
+
+    ours, theirs = (train.train(norm, 10) for norm in (train.RMSNorm, train.nnx.RMSNorm))
+    assert ours[-1] < 0.7 * ours[0]
+    np.testing.assert_allclose(ours, theirs, rtol=0.02)
 
 
 def test_the_solver_converges_or_stops_at_its_cap():

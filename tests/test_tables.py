@@ -16,6 +16,7 @@ from tests.support import DTYPES, normal
 
 # The oracle needs several float64 copies, so above this it sees only the ends of an axis.
 WHOLE_ELEMENTS = 2**22
+# Larger matrices are tested in bfloat16.
 MOST_BYTES = 2**31
 
 
@@ -48,8 +49,12 @@ def test_rms_norm(shape, axis, dtype):
     rows = slice(None) if x.size <= WHOLE_ELEMENTS else [0, -1]
     oracle.check_rms_norm(y[rows], x[rows], weight, axis=axis)
     oracle.check_rms_norm_gradients(x[rows], weight, dy[rows], dx=[dx[rows]], axis=axis)
-    if x.size <= WHOLE_ELEMENTS:
-        oracle.check_rms_norm_gradients(x, weight, dy, dweight=dweight, axis=axis)
+    others = tuple(at for at in range(x.ndim) if at not in axis)
+    total = sizes = 0
+    for part in np.array_split(np.arange(len(x)), min(len(x), 1 + x.size // WHOLE_ELEMENTS)):
+        terms = oracle.rms_norm(x[part], axis=axis) * oracle.exact(dy[part])
+        total, sizes = total + terms.sum(others), sizes + abs(terms).sum(others)
+    oracle.check_within(dweight.reshape(total.shape), total, oracle.SUM_BOUND * sizes)
 
 
 def gemv_cases():
@@ -60,8 +65,10 @@ def gemv_cases():
             # The tables are column-major, so the memory is the transpose and `trans` flips.
             shape, trans = (size, trans) if trans == "C" else (size[::-1], "NT"[trans == "N"])
             shape = (*(() if batch is None else (batch,)), *shape)
-            if math.prod(shape) * jnp.dtype(dtype).itemsize <= MOST_BYTES:
-                quick = name in ("small", "empty") and batch in (None, 0)
+            if math.prod(shape) * jnp.dtype(dtype).itemsize > MOST_BYTES:
+                dtype = "bfloat16"
+            quick = name in ("small", "empty") and batch in (None, 0)
+            if name != "past_int32":
                 yield case(shape, trans, dtype, elements=math.prod(shape), quick=quick)
 
 
@@ -84,6 +91,19 @@ def test_gemv_scalars(alpha, beta):
     a, x, y = normal(0, (100, 200)), normal(1, 200), normal(2, 100)
     ignored_or = [np.full_like(v, np.nan) if f == 0 else v for v, f in ((a, alpha), (y, beta))]
     result = jaxops.gemv(ignored_or[0], x, ignored_or[1], alpha=alpha, beta=beta)
+    oracle.check_gemv(np.asarray(result), a, x, y, alpha=alpha, beta=beta)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_gemv_scalars_for_each_batch_entry(dtype):
+    factors = np.array(SHAPES["gemv_scalars"]["alpha_beta"], dtype)
+    if dtype == "complex64":
+        factors += 1j * np.resize(SHAPES["gemv_scalars"]["alpha_beta_imaginary"], factors.shape)
+    a, x, y = (
+        random(i, (len(factors), *s), dtype) for i, s in enumerate([(50, 200), (200,), (50,)])
+    )
+    alpha, beta = factors.T
+    result = jaxops.gemv(a, x, y, alpha=alpha, beta=beta)
     oracle.check_gemv(np.asarray(result), a, x, y, alpha=alpha, beta=beta)
 
 

@@ -15,9 +15,10 @@ class Chip:
     interpreted: bool = False
 
 
-H100 = Chip((9, 0), multiprocessors=132)
+HOPPER = (9, 0)
+H100 = Chip(HOPPER, multiprocessors=132)
 # Two multiprocessors make small test inputs take the loops that large ones take on a GPU.
-INTERPRETER = Chip((9, 0), multiprocessors=2, interpreted=True)
+INTERPRETER = Chip(HOPPER, multiprocessors=2, interpreted=True)
 
 _assumed: contextvars.ContextVar[Chip | None] = contextvars.ContextVar("chip", default=None)
 

@@ -74,8 +74,8 @@ def test_nested_allclose_gives_a_verdict_for_each_pair(run):
 @pytest.mark.parametrize("op", [jaxops.rms_norm, jaxops.gemv])
 def test_nested_maps_are_one_launch_without_copies(op):
     nested = jax.vmap(jax.vmap(op, (None, 0)), (0, None))
-    traced = jax.jit(nested).trace(normal(0, (2, 64, 64)), normal(1, (4, 64)))
+    traced = jax.jit(nested).trace(normal(0, (2, 64, 256)), normal(1, (4, 256)))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     (launch,) = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
     assert "stablehlo.while" not in text
-    assert "4x64x64" not in launch.rpartition("->")[0]
+    assert "4x64x256" not in launch.rpartition("->")[0]

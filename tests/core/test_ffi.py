@@ -3,7 +3,6 @@
 import os
 import pathlib
 import random
-import subprocess
 import sys
 
 import jax
@@ -15,7 +14,7 @@ import jaxops
 from jaxops._core import ffi_library
 from jaxops._core.chip import Chip, assume_chip
 from tests.core.test_transformations import WEIGHT, X, everything
-from tests.support import ON_GPU
+from tests.support import ON_GPU, in_new_process
 
 BLOCKS = {"code_type": "float8_e4m3fn", "block_rows": 2, "block_columns": 16}
 NORM = {"eps": 1e-6, "weight_offset": 0.0, "stride": 1}
@@ -100,6 +99,14 @@ def test_a_wrong_attribute_is_an_error(name, wrong):
         call(name, operands, results, attributes | wrong)
 
 
+@pytest.mark.parametrize("name", [name for name in CALLS if name.startswith("rms_norm")])
+@pytest.mark.parametrize("stride", [0, -1, 2, 5, 2**62])
+def test_a_wrong_stride_is_an_error(name, stride):
+    operands, results, attributes = CALLS[name]
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"jaxops: .* must"):
+        call(name, operands, results, attributes | {"stride": stride})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_thousands_of_wrong_calls_are_errors(name):
@@ -113,7 +120,7 @@ def test_thousands_of_wrong_calls_are_errors(name):
         for position in others[: rng.randrange(3)]:
             buffers[position] = rng.choices([1, 2, 3, 32], k=rng.randrange(5)), rng.choice(dtypes)
         sizes = [0, -1, 1, 2, 16, 2**31, 2**63 - 1]
-        blocks = {key: rng.choice(sizes) for key in attributes if key.startswith("block")}
+        blocks = {key: rng.choice(sizes) for key in attributes if key.startswith(("block", "str"))}
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"jaxops: .* must"):
             call(name, buffers[: len(operands)], buffers[len(operands) :], attributes | blocks)
 
@@ -134,15 +141,6 @@ def test_memory_stays_flat():
     assert resident_bytes_after(100_000) - warm < 2**21
 
 
-def in_new_process(*arguments, **settings):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | settings
-    done = subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stdout
-
-
 @pytest.mark.parametrize("instructions", ffi_library.supported_instruction_sets())
 def test_each_instruction_set_passes_the_suites(instructions):
     if instructions == ffi_library.instruction_set() and not ON_GPU:
@@ -157,7 +155,9 @@ os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
 from tests.core.test_transformations import *
 x, weight = normal(0, (1500, 1024)), normal(1, 1024)
 one_long_row = gradients(x.ravel(), None, x.ravel())
-results = jax.tree.leaves([everything(x, weight), jaxops.gemv(x, x[:, 0], trans="T"), one_long_row])
+columns = gradients(x, x[:, 0], x, axis=0), jaxops.rms_norm(x.reshape(-1, 16), axis=0)
+results = jax.tree.leaves([columns, everything(x, weight), one_long_row])
+results.append(jaxops.gemv(x, x[:, 0], trans="T"))
 print(hashlib.sha256(b"".join(np.asarray(each).tobytes() for each in results)).hexdigest())
 """
 

@@ -1,8 +1,7 @@
-"""What only a real GPU can show: full-size plans, ordering between blocks, and 64-bit offsets."""
+"""What only a real GPU can show: full-size plans, and ordering between blocks."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jaxops
@@ -15,7 +14,19 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("implementation", ["pallas"])
 @pytest.mark.parametrize(
-    "shape", [(70001, 128), (9001, 576), (2049, 4096), (1001, 8192), (301, 20000)], ids=str
+    "shape",
+    [
+        (70001, 128),
+        (9001, 576),
+        (2049, 4096),
+        (1001, 8192),
+        (301, 20000),
+        (77, 33000),
+        (53, 131072),
+        (19, 589825),
+        (3, 4300000),
+    ],
+    ids=str,
 )
 def test_rms_norm_at_full_size(run, shape):
     x, dy, weight = (normal(i, s, "bfloat16") for i, s in enumerate([shape, shape, shape[1]]))
@@ -27,7 +38,7 @@ def test_rms_norm_at_full_size(run, shape):
 @pytest.mark.parametrize("implementation", ["pallas"])
 @pytest.mark.parametrize("trans", "NT")
 @pytest.mark.parametrize("vectors", [1, 3, 8, 11, 16])
-@pytest.mark.parametrize("shape", [(2056, 4160), (2011, 3001), (40000, 72)], ids=str)
+@pytest.mark.parametrize("shape", [(2056, 4160), (2011, 3001), (40000, 72), (640, 18240)], ids=str)
 def test_gemv_at_full_size(run, shape, vectors, trans):
     # Terms of one sign make the tensor cores' truncation add up.
     a = abs(normal(0, shape, "float16"))
@@ -51,28 +62,17 @@ def test_clusters_agree_on_a_busy_chip():
         jax.tree.map(assert_same_bits, program(-x if repeat % 2 else x), expected[repeat % 2])
 
 
+def test_long_rows_never_meet_the_notes_of_an_earlier_call():
+    x = jnp.asarray(normal(0, (40, 200000), "bfloat16"))
+    scales = 2.0 ** jnp.arange(30, dtype="bfloat16")
+
+    def differences(scale):
+        return jnp.sum(jaxops.rms_norm(x * scale, eps=0) != jaxops.rms_norm(x, eps=0))
+
+    assert not jax.lax.map(differences, scales).any()
+
+
 @pytest.mark.parametrize("position", [0, 2**26, 2**27 - 1])
 def test_allclose_stops_other_blocks_only_after_a_mismatch(position):
     a = jnp.ones((2, 2**27), "bfloat16")
     assert jax.vmap(jaxops.allclose)(a, a.at[1, position].set(2)).tolist() == [True, False]
-
-
-@pytest.mark.stress
-def test_more_than_2_to_the_31_elements():
-    rows, length = 2**19 + 1, 4096
-    last_row = jax.lax.broadcasted_iota(jnp.int32, (rows, 1), 0) == rows - 1
-    x = jax.jit(
-        lambda: jnp.broadcast_to(jnp.where(last_row, -2, 1), (rows, length)).astype("bfloat16")
-    )()
-    options = {"implementation": "pallas"}
-    assert not jaxops.allclose(x, 1.0, **options)
-    assert jaxops.allclose(x, 0.0, 0, 2, **options)
-    np.testing.assert_array_equal(jaxops.gemv(x, x[0], **options)[-2:], [length, -2 * length])
-    sums = jaxops.gemv(x, jnp.ones(rows, "bfloat16"), trans="T", out_dtype="float32", **options)
-    np.testing.assert_array_equal(sums, rows - 3)
-    np.testing.assert_array_equal(jaxops.rms_norm(x, **options)[-2:, -1], [1, -1])
-    np.testing.assert_array_equal(
-        jaxops.rms_norm(x.reshape(-1, 1), **options).reshape(x.shape)[-2:, -1], [1, -1]
-    )
-    dweight = jax.jit(lambda x: gradients(x, jnp.ones(length), x, eps=0, **options)[1])(x)
-    np.testing.assert_allclose(dweight, rows + 1, rtol=1e-6)

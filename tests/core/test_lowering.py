@@ -27,6 +27,17 @@ def test_rms_norm(shape):
     assert_lowers(gradients, x, weight, x)
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [(1024, 131072), (16, 3240000), (1, 10**8 + 1), (128, 1152, 512), (9, 4096, 250)],
+    ids=str,
+)
+def test_rms_norm_of_long_rows_and_middle_axes(shape):
+    x, weight = array(*shape), array(shape[1])
+    assert_lowers(jaxops.add_rms_norm, x, x, weight, axis=1)
+    assert_lowers(gradients, x, weight, x, axis=1)
+
+
 @pytest.mark.parametrize("trans", "NT")
 @pytest.mark.parametrize("vectors", [1, 8])
 @pytest.mark.parametrize("shape", SHAPES["gemv_models"]["sizes"][::2], ids=str)

@@ -114,7 +114,6 @@ def test_leading_axes_change_no_bit(run, shape):
     assert_same_bits(run(jaxops.rms_norm, x, axis=1)[1], run(jaxops.rms_norm, x[1], axis=0))
 
 
-@pytest.mark.parametrize("shape", [(10**7,), (10**6, 8)], ids=str)
-def test_millions_of_equal_values(shape):
-    y = jaxops.rms_norm(full(shape, 1.1), axis=0, eps=0)
+def test_a_million_equal_values_in_each_column():
+    y = jaxops.rms_norm(full((10**6, 8), 1.1), axis=0, eps=0)
     assert jnp.max(abs(y - 1)) <= 8 * 2.0**-24

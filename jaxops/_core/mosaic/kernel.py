@@ -9,11 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._core.chip import INTERPRETER, assume_chip, target_chip
+from jaxops._core.chip import HOPPER, INTERPRETER, assume_chip, target_chip
 from jaxops._core.choice import Kernel, dtype_refusal
 from jaxops._core.dtypes import HOPPER_FP8S, KERNEL_FLOATS
-
-HOPPER = (9, 0)
 
 # JAX's GPU interpreter keeps its simulated memory in global state.
 _interpreter_lock = threading.Lock()

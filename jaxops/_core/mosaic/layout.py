@@ -1,6 +1,7 @@
 """How a block's 128 threads hold an array, and loads and stores of ragged windows."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -196,7 +197,19 @@ class Layout:
             return lax.select(position >= count, part, jnp.zeros_like(part))
 
         if window.overlap:
-            return zero_first(value, jnp.where(window.steps_back, window.overlap, 0))
+            # Only the granule in which the overlap ends needs positions.
+            rest = window.overlap % self.granules[axis]
+            past = round_up(window.overlap, self.granules[axis])
+            cuts = sorted({0, window.overlap - rest, past, window.size})
+            parts = []
+            for start, end in itertools.pairwise(cuts):
+                part = slice_axis(value, start, end, axis)
+                if end <= window.overlap:
+                    part = jnp.where(window.steps_back, jnp.zeros_like(part), part)
+                elif start < window.overlap:
+                    part = zero_first(part, jnp.where(window.steps_back, rest, 0))
+                parts.append(part)
+            return lax.concatenate(parts, axis)
         if repeats := value.shape[axis] - window.size:
             *whole, last = _split(value, pieces(window, self.granules[axis]), axis)
             return lax.concatenate([*whole, zero_first(last, repeats)], axis)

@@ -1,7 +1,6 @@
 """Which gemv calls the contraction kernel serves."""
 
 import functools
-import math
 
 import jax.numpy as jnp
 
@@ -24,15 +23,22 @@ def refusal(operands: Operands, options: Options) -> str | None:
 
 
 def drawback(operands: Operands, options: Options) -> str | None:
+    if operands.a.dtype.itemsize == 1 or options.indexed:
+        return None
+    vectors, terms = batches.vector_count(operands), operands.x.shape[-1]
+    # A block has too little to do. Sums this short meet the bound in XLA's order too.
+    if vectors == 1:
+        is_short = terms < (40 if options.transpose else 128) and operands.a.size > 2**14
+    else:
+        is_short = (
+            terms < (96 if options.transpose else 256) and operands.a.dtype == operands.x.dtype
+        )
+    if is_short:
+        return f"XLA is faster for sums of {terms} terms"
     # With 16 vectors, cuBLAS took 76 us to our 92, and 59 us to our 170 when transposed.
     most = 4 if options.transpose else 8
-    is_plain_float32 = operands.a.dtype == jnp.float32 and not options.indexed
-    if is_plain_float32 and batches.vector_count(operands) > most:
+    if operands.a.dtype == jnp.float32 and vectors > most:
         return f"XLA is faster for more than {most} float32 vectors"
-    # These took 3.3 us to XLA's 2.1 with 68 rows, and 1.9 us to its 2.4 with 112.
-    is_short = options.transpose and math.prod(operands.a.shape[:-1]) < 96
-    if is_short and operands.a.dtype.itemsize > 1 and batches.vector_count(operands) > 1:
-        return "XLA is faster for several vectors against so few rows"
     return None
 
 

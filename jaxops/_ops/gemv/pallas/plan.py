@@ -4,7 +4,7 @@ import math
 
 import jax.numpy as jnp
 
-from jaxops._core.chip import target_chip
+from jaxops._core.chip import HOPPER, target_chip
 from jaxops._core.dtypes import FP8S
 from jaxops._core.mosaic.layout import (
     LANES,
@@ -27,10 +27,19 @@ from jaxops._ops.gemv.pallas.scalar_product import ScalarProduct
 from jaxops._ops.gemv.pallas.sharing import MOST_STEPS, Plan, share_terms
 from jaxops._ops.gemv.pallas.work import in_matrix_order
 
+SHORT_ROW = 1024
+
 
 def plan(problem: Problem) -> Plan:
     is_16_bit = problem.x_dtype in (jnp.bfloat16, jnp.float16)
-    if is_16_bit and problem.a_dtype == problem.x_dtype and (chosen := _pipelined(problem)):
+    # Other chips lack Hopper's warpgroup MMA.
+    has_wgmma = target_chip().compute_capability == HOPPER
+    if (
+        has_wgmma
+        and is_16_bit
+        and problem.a_dtype == problem.x_dtype
+        and (chosen := _pipelined(problem))
+    ):
         return chosen
     if (
         is_16_bit
@@ -51,22 +60,31 @@ def _along_rows(problem: Problem) -> Plan:
     row_loads = problem.terms // min(longest_run, widest_run(problem.terms, problem.a_dtype))
     threads = max(LANES, ceil_power_of_two(ceil_div(row_loads, loads)))
     rows = problem.matrices * problem.outputs
-    while threads < THREADS and rows * threads < 2 * THREADS * target_chip().multiprocessors:
+    # For short rows, a sum across warps costs more than the loads that it saves.
+    most_threads = THREADS if problem.terms > SHORT_ROW else LANES
+    while threads < most_threads and rows * threads < 2 * THREADS * target_chip().multiprocessors:
         threads *= 2
     threads, run = deal_row(problem.terms, problem.a_dtype, threads, longest_run)
     if run * problem.a_dtype.itemsize <= 4 and problem.vectors == 1:
         loads *= 2
     if problem.a_dtype in FP8S and problem.terms > 2 * loads * threads * run:
         loads = 1
+    # Vectors that outgrow the L1 cache are shared by more rows.
+    is_long = problem.terms > 2**16 and problem.a_dtype not in FP8S
+    # Few rows take short steps, so that there are enough steps to share.
+    filling = rows * problem.terms // (THREADS * run * target_chip().multiprocessors)
+    if problem.terms > 2**13:
+        loads = min(loads // (1 + is_long), max(4, floor_power_of_two(filling // 2)))
     loads = min(loads, ceil_div(problem.terms, threads * run))
 
     row_threads = min(THREADS // threads, floor_power_of_two(problem.outputs))
     # Further rows reuse the vectors' loads, and keep 64 bytes a thread in flight.
     wanted = max(
-        4 if problem.a_dtype in FP8S else min(2, problem.vectors),
+        4 if problem.a_dtype in FP8S or (is_long and run <= 2) else min(2, problem.vectors),
         64 // (loads * run * problem.a_dtype.itemsize),
     )
-    spare = rows // (4 * row_threads * target_chip().multiprocessors)
+    steps = problem.terms // (threads * run * loads) if is_long else 1
+    spare = rows * steps // (4 * row_threads * target_chip().multiprocessors)
     room = 64 // (problem.vectors * run)
     repeats = max(1, min(wanted, spare, room, 8, problem.outputs // row_threads))
     product = ScalarProduct(False, *deal_axes(row_threads, threads, run=run))
@@ -89,6 +107,13 @@ def _down_columns(problem: Problem) -> Plan:
     ):
         width //= 2
     threads = min(LANES, width // run)
+    is_misaligned = problem.outputs * itemsize % 32 and problem.size_in_bytes > 2**24
+    if problem.terms < 16 and problem.outputs >= THREADS * run:
+        # There are too few rows to go round.
+        threads, width = THREADS, THREADS * run * (4 if problem.outputs >= 4 * THREADS * run else 1)
+    elif is_misaligned and problem.terms >= 256 and problem.outputs >= 16 * THREADS:
+        # Wide tiles split fewer of the memory's bursts.
+        threads, width = THREADS, THREADS * (4 if problem.size_in_bytes > 2**26 else run)
     row_threads = min(THREADS // threads, floor_power_of_two(problem.terms))
     repeats = width // (threads * run)
     loads = max(4, 32 // max(min(2, itemsize), repeats, problem.vectors))
@@ -101,7 +126,9 @@ def _down_columns(problem: Problem) -> Plan:
 
 def _in_registers(problem: Problem) -> Plan | None:
     is_fp8 = problem.a_dtype in FP8S
-    if problem.vectors == 1:
+    # Loads of one element are better made by neighbouring threads.
+    is_odd = not problem.transposed and problem.terms % 2 and not is_fp8
+    if problem.vectors <= (4 if is_odd else 1):
         return None
     lanes = min(GROUPS, floor_power_of_two(problem.vectors))
     if problem.transposed:
@@ -171,7 +198,9 @@ def _pipelined(problem: Problem) -> Plan | None:
     team_size = max(team_size, min(LARGEST_TEAM, ceil_div(steps, MOST_STEPS)))
     if steps > team_size * MOST_STEPS or (is_large and 2 * tiles * team_size < multiprocessors):
         return None
-    stages = min(4 if tiles <= fitting_teams(team_size) else 2, ceil_div(steps, team_size))
+    # Four stages for 16 vectors leave no room for a team's mailboxes.
+    is_deep = tiles <= fitting_teams(team_size) and (problem.vectors <= 8 or team_size <= 4)
+    stages = min(4 if is_deep else 2, ceil_div(steps, team_size))
     return Plan(PipelinedProduct(problem.transposed, stages), tile_outputs, step_terms, team_size)
 
 

@@ -15,6 +15,7 @@ MOST_STEPS = 32
 # Measured on an H100. Only their ratios matter.
 BYTES_PER_MICROSECOND_EACH = 24_000
 STEP_MICROSECONDS = 0.8
+STEP_BYTES = 2**14
 TEAM_MICROSECONDS = 0.5
 LAUNCH_MICROSECONDS = 1.8
 
@@ -41,6 +42,13 @@ def share_terms(problem: Problem, alone: Plan, tile_registers: int) -> Plan:
     registers = tile_registers + 40
     bytes_per_microsecond = BYTES_PER_MICROSECOND_EACH * target_chip().multiprocessors
     step_bytes = alone.tile_outputs * alone.step_terms * problem.a_dtype.itemsize
+    row_bytes = (
+        problem.outputs if problem.transposed else problem.terms
+    ) * problem.a_dtype.itemsize
+    # Large steps take longer, and so do those made of two-byte loads.
+    step_microseconds = (
+        STEP_MICROSECONDS * max(1, step_bytes / STEP_BYTES) * (2 if row_bytes % 4 else 1)
+    )
 
     def microseconds(sharing: tuple[int, int]) -> float:
         team_size, splits = sharing
@@ -50,7 +58,7 @@ def share_terms(problem: Problem, alone: Plan, tile_registers: int) -> Plan:
 
         def wave(teams: int) -> float:
             streaming = teams * steps / splits * step_bytes / bytes_per_microsecond
-            waiting = own_steps * STEP_MICROSECONDS
+            waiting = own_steps * step_microseconds
             # The two limits overlap, but not fully when they are close.
             return (streaming**3 + waiting**3) ** (1 / 3) + (team_size > 1) * TEAM_MICROSECONDS
 

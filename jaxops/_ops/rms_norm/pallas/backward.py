@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxops._core.dtypes import DType
 from jaxops._core.mosaic.launch import launch
 from jaxops._core.mosaic.layout import convert
 from jaxops._core.mosaic.ptx import prefetch_to_l2
@@ -22,6 +23,7 @@ from jaxops._core.shapes import full_shape
 from jaxops._ops.gemv.pallas.contraction import sum_partials
 from jaxops._ops.rms_norm import math
 from jaxops._ops.rms_norm.pallas import backward_plan, tile_plan
+from jaxops._ops.rms_norm.pallas.row_sums import RowSums
 from jaxops._ops.rms_norm.pallas.summary import Notes, Summary, summarise
 from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
 from jaxops._ops.rms_norm.pallas.tile_plan import RowGrid
@@ -40,26 +42,27 @@ def run(operands: BackwardOperands, options: BackwardOptions) -> list[jax.Array]
     gradient_shape = parameter_shape(operands, options)
     flat, (extents, kept) = flatten(operands, options.norm, gradient_shape)
     stride = row_stride(operands, options.norm)
-    if stride == 1 and 1 not in kept:
-        flat, extents = jax.tree.map(lambda array: array[..., None, :], flat), (*extents, 1)
-    summed_axes = [axis for axis in range(len(extents)) if kept[axis : axis + 1] in ((), (1,))]
-    grid = RowGrid.of(extents, length, stride, summed_axes)
-    kept = (*kept, 1)[: len(grid.extents)]
-    plan = backward_plan.plan(flat, options, grid)
-    flat = grid.shaped(flat, plan.tile)
-    notes = None
-    if plan.tile.parts > 1:
+    if 1 not in kept:
+        flat = jax.tree.map(lambda array: array[..., None, :], flat)
+        extents, kept = (*extents, 1), (*kept, 1)
+    grid = RowGrid.of(extents, length, stride, [at for at, size in enumerate(kept) if size == 1])
+    kept = (*kept, 1) if grid.side_by_side else kept
+    planned, notes = tile_plan.plan(grid, flat.x.dtype, backward_plan.CAPACITY), None
+    flat = grid.shaped(flat, planned)
+    if planned.parts > 1:
         read = functools.partial(_read_elements, options.norm.weight_offset)
-        notes = summarise(grid, plan.tile, flat._replace(dsum=None), read, with_products=True)
+        notes = summarise(grid, planned, flat._replace(dsum=None), read, with_products=True)
+        planned = planned if grid.side_by_side else tile_plan.tall(grid, flat.x.dtype)
+    plan = backward_plan.plan(flat, options, planned)
 
-    counts = grid.counts(plan.tile)
+    counts = grid.counts(planned)
     walk = [1 if size > 1 else count for size, count in zip(kept, counts, strict=True)]
     groups, steps = prod(kept), prod(walk)
     workers = plan.worker_count(groups, steps) if options.parameter_dtypes else steps
 
     def body(at: list[Index], team: Team, refs: tuple[BackwardOperands, Any], outputs: Any) -> None:
-        (group, part, worker), (inputs, note_refs), (dx_refs, partial_refs) = at, refs, outputs
-        tile, layout, row_axis = plan.tile.placed(team, part), plan.tile.layout, plan.tile.row_axis
+        (group, worker, part), (inputs, note_refs), (dx_refs, partial_refs) = at, refs, outputs
+        tile = planned.placed(team, part)
         streams = (inputs.x, inputs.dy, inputs.dsum)
         own_steps = share(steps, worker, workers)
 
@@ -80,13 +83,19 @@ def run(operands: BackwardOperands, options: BackwardOptions) -> list[jax.Array]
                 streams, plan.l2_lookahead if steps > workers else (), strict=False
             ):
                 _prefetch(ref, tile, rows_of(jnp.minimum(step + steps_ahead, own_steps - 1)))
-            rows, at_step = rows_of(step), tile.placed(team.at_step(step), part)
-            terms = _differentiate(at_step, rows, loaded, inputs, note_refs, dx_refs, options)
-            fresh = (layout.zero_repeats(term, rows[grid.axis], row_axis) for term in terms)
-            return [s + layout.fold(t, row_axis) for s, t in zip(sums, fresh, strict=True)], fetched
+            rows, (x, dy, dsum) = rows_of(step), loaded
+            gained = math.apply_gain(dy, tile.load(inputs.weight, rows), options.norm.weight_offset)
+            summary = Summary.load(tile, rows, note_refs) if note_refs else None
+            whole = summary or tile.placed(team.at_step(step))
+            unit, dx = _differentiate(whole, x, gained, inputs.x.dtype, options.norm.eps or 0.0)
+            for ref in dx_refs:
+                tile.store(ref, rows, dx if dsum is None else dx + dsum)
+            pairs = ((dy * unit, options.weight_dtype), (dy, options.bias_dtype))
+            terms = [term for term, dtype in pairs if dtype is not None]
+            return jax.tree.map(lambda s, t: row_sums.add(s, t, rows), sums, terms), fetched
 
-        sums_shape = tile.in_memory_order([layout.granules[row_axis]], [tile.shape[1 - row_axis]])
-        zeros = [layout.zeros(sums_shape) for _ in partial_refs]
+        row_sums = RowSums(tile)
+        zeros = [row_sums.zeros() for _ in partial_refs]
         if steps == workers:
             sums, _ = work(0, (zeros, None))
         else:
@@ -94,10 +103,9 @@ def run(operands: BackwardOperands, options: BackwardOptions) -> list[jax.Array]
             team.wait_until_all_started()
             sums, _ = lax.fori_loop(0, own_steps, work, (zeros, fetched))
         for ref, total in zip(partial_refs, sums, strict=True):
-            place = [group, worker, tile.columns]
-            layout.without(row_axis).store(ref, place, jnp.sum(total, row_axis))
+            row_sums.store(ref, [group, worker], total)
 
-    dx_shape = plan.tile.in_memory_order(grid.extents, [length])
+    dx_shape = planned.in_memory_order(grid.extents, [length])
     dx_types = [jax.ShapeDtypeStruct(dx_shape, dtype) for dtype in options.input_dtypes]
     partial_types = [
         jax.ShapeDtypeStruct((groups, workers, length), dtype if workers == 1 else jnp.float32)
@@ -108,9 +116,9 @@ def run(operands: BackwardOperands, options: BackwardOptions) -> list[jax.Array]
         body,
         (flat, notes),
         (dx_types, partial_types),
-        grid=(groups, plan.tile.parts, workers),
-        team_size=plan.tile.team_size,
-        swapped_shape=plan.tile.swapped_shape,
+        grid=(groups, workers, planned.parts),
+        team_size=planned.team_size,
+        swapped_shape=planned.swapped_shape,
     )
     parameter_gradients = [
         (partial if workers == 1 else sum_partials(partial, dtype)).reshape(gradient_shape)
@@ -132,28 +140,13 @@ def _prefetch(ref: Any, tile: RowTile, rows: Rows) -> None:
 
 
 def _differentiate(
-    tile: RowTile,
-    rows: Rows,
-    loaded: list[Any],
-    inputs: BackwardOperands,
-    note_refs: Notes | None,
-    dx_refs: list[Any],
-    options: BackwardOptions,
-) -> list[jax.Array]:
-    """Stores one tile's input gradient, and returns its terms of the parameter gradients."""
-    x, dy, dsum = loaded
-    stored, eps = inputs.x.dtype, options.norm.eps or 0.0
-    gained = math.apply_gain(dy, tile.load(inputs.weight, rows), options.norm.weight_offset)
-    if note_refs:
-        summary = Summary.load(tile, rows, note_refs)
-        inverse = summary.inverse_rms(stored, eps)
-        normalised = math.apply_inverse(summary, x, inverse)
-        along = summary.component_along(inverse)
+    whole: RowTile | Summary, x: jax.Array, gained: jax.Array, stored: DType, eps: float
+) -> tuple[jax.Array, jax.Array]:
+    """The normalised tile, and its input gradient."""
+    if isinstance(whole, Summary):
+        inverse = whole.inverse_rms(stored, eps)
+        normalised, along = math.apply_inverse(whole, x, inverse), whole.component_along(inverse)
     else:
-        normalised = math.normalise(tile, x, stored, eps)
-        along = math.component_along(tile, normalised, gained)
-    dx = math.apply_jacobian(normalised, gained, along)
-    for ref in dx_refs:
-        tile.store(ref, rows, dx if dsum is None else dx + dsum)
-    terms = ((dy * normalised.unit, options.weight_dtype), (dy, options.bias_dtype))
-    return [term for term, dtype in terms if dtype is not None]
+        normalised = math.normalise(whole, x, stored, eps)
+        along = math.component_along(whole, normalised, gained)
+    return normalised.unit, math.apply_jacobian(normalised, gained, along)

@@ -1,6 +1,7 @@
 """The forward kernel: a block reads a tile of rows once, and normalises it in registers."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,18 +11,21 @@ from jax import lax
 from jaxops._core import fp8
 from jaxops._core.dtypes import DType
 from jaxops._core.mosaic.launch import launch
-from jaxops._core.mosaic.layout import THREADS
+from jaxops._core.mosaic.layout import THREADS, convert
 from jaxops._core.mosaic.team import LARGEST_TEAM, Team
 from jaxops._core.mosaic.tiling import Index
 from jaxops._core.shapes import Shape, full_shape
 from jaxops._ops.rms_norm import math, rows
 from jaxops._ops.rms_norm.pallas import tile_plan
+from jaxops._ops.rms_norm.pallas.relay import Relay
 from jaxops._ops.rms_norm.pallas.summary import Notes, Summary, summarise
 from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
 from jaxops._ops.rms_norm.pallas.tile_plan import Capacity, RowGrid
 from jaxops._ops.rms_norm.signature import Operands, Options
 
-CAPACITY = Capacity(alone=64 * THREADS, in_team=128 * THREADS, longest_run=8)
+# A thread has registers for 64 elements.
+_HELD = 64 * THREADS
+CAPACITY = Capacity(_HELD, _HELD, _HELD, longest_run=8, wanted_blocks=1024)
 LONGEST_QUANTISED = LARGEST_TEAM * CAPACITY.in_team
 
 
@@ -43,30 +47,19 @@ def run(operands: Operands, options: Options) -> list[jax.Array]:
     grid = RowGrid.of(extents, length, rows.row_stride(operands, options), range(len(extents)))
     planned = tile_plan.plan(grid, stored, CAPACITY, group if group < length else None)
     flat = grid.shaped(flat, planned)
-    notes = None
-    if planned.parts > 1:
-        read = functools.partial(_read_elements, stored)
+    relay, notes = Relay.plan(grid, planned, stored), None
+    read = functools.partial(_read_elements, stored)
+    if planned.parts > 1 and not relay:
         streams = flat._replace(weight=None, bias=None)
         notes = summarise(grid, planned, streams, read, with_products=False)
 
     def body(at: list[Index], team: Team, refs: tuple[Operands, Any], outputs: Any) -> None:
-        (inputs, note_refs), (y_ref, scale_ref, sum_ref) = refs, outputs
-        tile = planned.placed(team, at.pop(planned.length_axis - 2))
-        own_rows = grid.rows(tile, at)
-        y = _load_sum(stored, tile, own_rows, inputs)
-        weight, bias = (tile.load(ref, own_rows) for ref in (inputs.weight, inputs.bias))
-        if sum_ref is not None:
-            tile.store(sum_ref, own_rows, y)
-        if options.eps is not None:
-            if note_refs:
-                summary = Summary.load(tile, own_rows, note_refs)
-                unit = math.apply_inverse(summary, y, summary.inverse_rms(stored, options.eps)).unit
-            else:
-                unit = math.normalise(tile, y, stored, options.eps).unit
-            y = math.affine(unit, weight, bias, options.weight_offset)
-        tile.store(
-            y_ref, own_rows, _quantize(tile, own_rows, y, recipe, scale_ref) if recipe else y
-        )
+        (*at, last), (inputs, note_refs) = at, refs
+        finish = functools.partial(_finish, options, stored, inputs, outputs)
+        if relay:
+            return relay.run(last, functools.partial(read, refs=inputs), finish)
+        tile, own_rows = planned.placed(team, last), grid.rows(planned, at)
+        return finish(tile, own_rows, lambda: note_refs and Summary.load(tile, own_rows, note_refs))
 
     def array_type(row_shape: Shape, dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(planned.in_memory_order(grid.extents, row_shape), dtype)
@@ -81,11 +74,39 @@ def run(operands: Operands, options: Options) -> list[jax.Array]:
         body,
         (flat, notes),
         output_types,
-        grid=planned.in_memory_order(grid.counts(planned), [planned.parts]),
+        grid=(relay.blocks,) if relay else (*grid.counts(planned), planned.parts),
         team_size=planned.team_size,
         swapped_shape=planned.swapped_shape,
     )
     return [result.reshape(*shape[:-1], -1) for result in jax.tree.leaves(results)]
+
+
+def _finish(
+    options: Options,
+    stored: DType,
+    inputs: Operands,
+    outputs: Any,
+    tile: RowTile,
+    own_rows: Rows,
+    find_summary: Callable[[], Summary | None],
+) -> None:
+    y_ref, scale_ref, sum_ref = outputs
+    y = _load_sum(stored, tile, own_rows, inputs)
+    # Widened only where they are used, these take half the registers until then.
+    parameters = [tile.load(ref, own_rows, None) for ref in (inputs.weight, inputs.bias)]
+    if sum_ref is not None:
+        tile.store(sum_ref, own_rows, y)
+    if options.eps is not None:
+        if summary := find_summary():
+            inverse = summary.inverse_rms(stored, options.eps)
+        else:
+            inverse = math.inverse_rms(tile, y, stored, options.eps)
+        unit = math.apply_inverse(tile, y, inverse).unit
+        weight, bias = jax.tree.map(lambda value: convert(value, jnp.float32), parameters)
+        y = math.affine(unit, weight, bias, options.weight_offset)
+    if options.recipe:
+        y = _quantize(tile, own_rows, y, options.recipe, scale_ref)
+    tile.store(y_ref, own_rows, y)
 
 
 def _load_sum(stored: DType, tile: RowTile, own_rows: Rows, refs: Operands) -> jax.Array:

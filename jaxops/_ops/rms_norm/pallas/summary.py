@@ -1,7 +1,7 @@
-"""Rows too long for a team. A first launch reads them in parts, and notes a few numbers on each.
+"""Rows too long for a team. Blocks note a few numbers on their parts, which stand for the row.
 
 The notes are scaled by a power of two near the part's largest size, so no row leaves float32's
-range. Notes on notes have the same form, so further launches can shorten them.
+range. Notes on notes have the same form, so further launches bring them down to one a row.
 """
 
 import dataclasses
@@ -14,7 +14,6 @@ from jax import lax
 
 from jaxops._core.dtypes import DType
 from jaxops._core.mosaic.launch import launch
-from jaxops._core.mosaic.layout import LANES
 from jaxops._core.mosaic.team import Team
 from jaxops._core.mosaic.tiling import Index
 from jaxops._core.shapes import floor_power_of_two
@@ -23,8 +22,6 @@ from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
 from jaxops._ops.rms_norm.pallas.tile_plan import RowGrid, in_parts
 
 PART_ELEMENTS = 8192
-# Every block of the last launch reads the notes on its rows, so they must be few.
-MOST_NOTES = 256
 
 _EXPONENT = 1 << 23
 
@@ -48,11 +45,11 @@ def summarise(
     *,
     with_products: bool,
 ) -> Notes:
-    """`read(tile, rows, input refs)` gives the notes on a tile's elements."""
+    """One note a row. `read(tile, rows, input refs)` gives the notes on a tile's elements."""
     notes = _take_notes(grid, in_parts(tile, PART_ELEMENTS), inputs, read, with_products)
-    while (on_notes := _tile_on(notes, tile)).length > max(4, MOST_NOTES // tile.height):
-        shorter = in_parts(on_notes, max(PART_ELEMENTS // 4, 4 * tile.height))
-        notes = _take_notes(grid, shorter, notes, _read_notes, with_products)
+    while (count := notes.size.shape[-2 if tile.width else -1]) > 1:
+        shorter = in_parts(tile_of_notes(count, tile, tile.row_threads), PART_ELEMENTS // 2)
+        notes = _take_notes(grid, shorter, notes, read_notes, with_products)
     return notes
 
 
@@ -61,26 +58,28 @@ class Summary:
     """Stands for whole rows in the norm's formulas, and spreads over a block's part of them."""
 
     part: RowTile
-    tile: RowTile
     notes: Notes
+    tile: RowTile | None = None
+    """Holds the notes, if a row has several."""
 
     @classmethod
     def load(cls, part: RowTile, rows: Rows, refs: Notes) -> "Summary":
-        tile = _tile_on(refs, part)
-        if not tile.across:
-            # Each warp adds up the notes for itself, and waits for no other.
-            tile = dataclasses.replace(tile, row_threads=min(LANES, tile.row_threads))
-        return cls(part, tile, _read_notes(tile, rows, refs))
+        place = part.in_memory_order(rows, [0])
+        return cls(part, jax.tree.map(lambda ref: part.per_row_layout.load(ref, place), refs))
 
     @property
     def length(self) -> int:
         return self.part.length
 
     def sums(self, *terms: jax.Array) -> list[jax.Array]:
-        return self.tile.sums(*(term * self.notes.squares for term in terms))
+        weighted = [term * self.notes.squares for term in terms]
+        if self.tile is None:
+            return weighted
+        own, twin = self.part.per_row_layout, self.tile.per_row_layout
+        return [own.adopt(total, twin) for total in self.tile.sums(*weighted)]
 
     def spread(self, per_row: jax.Array) -> jax.Array:
-        return self.part.spread(self.part.per_row_layout.adopt(per_row, self.tile.per_row_layout))
+        return self.part.spread(per_row)
 
     def constant(self, value: float, dtype: DType) -> float:
         return value
@@ -89,19 +88,18 @@ class Summary:
         return math.inverse_rms(self, self.notes.size, stored, eps)
 
     def component_along(self, inverse: math.InverseRms) -> jax.Array:
-        sizes = math.apply_inverse(self.tile, self.notes.size, inverse).unit
-        (total,) = self.tile.sums(self.notes.products * sizes)
-        return self.spread(total * (1 / self.length))
+        """For one note a row."""
+        size = self.notes.size if inverse.prescale is None else self.notes.size * inverse.prescale
+        return self.spread(self.notes.products * (size * inverse.factor) * (1 / self.length))
 
 
-def _tile_on(notes: Notes, tile: RowTile) -> RowTile:
-    """The same rows as in `tile`, so that their sums end in the same threads."""
-    count = notes.size.shape[tile.length_axis - 2]
-    threads = min(tile.row_threads, floor_power_of_two(count))
-    return RowTile(count, tile.run if tile.across else 1, threads, tile.height, tile.across)
+def tile_of_notes(count: int, tile: RowTile, threads: int) -> RowTile:
+    """For `count` notes on each of the rows of `tile`."""
+    run, threads = tile.run if tile.width else 1, min(threads, floor_power_of_two(count))
+    return RowTile(count, run, threads, tile.height, tile.width, tile.across)
 
 
-def _read_notes(tile: RowTile, rows: Rows, refs: Notes) -> Notes:
+def read_notes(tile: RowTile, rows: Rows, refs: Notes) -> Notes:
     return Notes._make(tile.load(ref, rows) for ref in refs)
 
 
@@ -117,9 +115,9 @@ def _take_notes(
     def body(at: list[Index], team: Team, refs: Any, note_refs: Notes) -> None:
         # Going backwards leaves the first rows in the L2 cache for the next launch.
         at = [count - 1 - each for count, each in zip(blocks, at, strict=True)]
-        part = at.pop(planned.length_axis - 2)
+        part = at.pop(-2 if planned.width else -1)
         tile, rows = planned.placed(team, part), grid.rows(planned, at)
-        merged = _merge(tile, read(tile, rows, refs))
+        merged = merge(tile, read(tile, rows, refs))
         place = tile.in_memory_order(rows, [part])
         jax.tree.map(lambda ref, new: tile.per_row_layout.store(ref, place, new), note_refs, merged)
 
@@ -129,7 +127,7 @@ def _take_notes(
     return notes
 
 
-def _merge(tile: RowTile, notes: Notes) -> Notes:
+def merge(tile: RowTile, notes: Notes) -> Notes:
     sizes = tile.zero_repeats(notes.size)
     bits = lax.bitcast_convert_type(tile.largest(jnp.abs(sizes)), jnp.int32) & (255 * _EXPONENT)
     # Within these limits, the power and its inverse are both normal numbers.

@@ -19,16 +19,18 @@ from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
 THREAD_ELEMENTS = 16
 # Blocks that share a row take about this many elements each.
 SHARE_ELEMENTS = 4096
-WIDE_BYTES = 128
-SECTOR_BYTES = 32
+LINE_BYTES = 128
+MOST_SIDE_BY_SIDE = 8192
 
 
 class Capacity(NamedTuple):
-    """The elements that a kernel's registers hold."""
+    """The elements that a block of a kernel holds, and the blocks that keep the chip busy."""
 
     alone: int
     in_team: int
+    in_team_side_by_side: int
     longest_run: int
+    wanted_blocks: int = 1
 
 
 class RowGrid(NamedTuple):
@@ -41,18 +43,22 @@ class RowGrid(NamedTuple):
 
     @classmethod
     def of(cls, extents: Shape, length: int, stride: int, tileable: Sequence[int]) -> "RowGrid":
-        if stride > 1:
-            return cls((*extents, stride), len(extents), length, True)
-        return cls(extents, max(reversed(tileable), key=lambda at: extents[at]), length, False)
-
-    def tiles(self, tile: RowTile) -> Tiles:
-        return Tiles(self.extents[self.axis], tile.height)
+        axis = max(reversed(tileable), key=lambda at: extents[at])
+        return cls((*extents, stride) if stride > 1 else extents, axis, length, stride > 1)
 
     def counts(self, tile: RowTile) -> Shape:
-        return (*self.extents[: self.axis], self.tiles(tile).count, *self.extents[self.axis + 1 :])
+        counts = {axis: tiles.count for axis, tiles in self._tiles(tile).items()}
+        return tuple(counts.get(axis, extent) for axis, extent in enumerate(self.extents))
 
     def rows(self, tile: RowTile, at: Sequence[Index]) -> Rows:
-        return [*at[: self.axis], self.tiles(tile)[at[self.axis]], *at[self.axis + 1 :]]
+        tiles = self._tiles(tile)
+        return [tiles[axis][index] if axis in tiles else index for axis, index in enumerate(at)]
+
+    def _tiles(self, tile: RowTile) -> dict[int, Tiles]:
+        sizes = {self.axis: tile.height} | (
+            {len(self.extents) - 1: tile.width} if tile.width else {}
+        )
+        return {axis: Tiles(self.extents[axis], size) for axis, size in sizes.items()}
 
     def shaped[T](self, flat: T, tile: RowTile) -> T:
         """Gives the arrays of `rows.flatten` the tile's axes."""
@@ -80,48 +86,80 @@ def plan(grid: RowGrid, dtype: DType, capacity: Capacity, group: int | None = No
     if group is None or group // shorter_run <= min(LANES, row_threads):
         run = shorter_run
     rows_per_thread = ceil_power_of_two(ceil_div(THREAD_ELEMENTS, ceil_div(length, row_threads)))
-    # Offsets within a tile are 32-bit.
-    reach = (INT32_LIMIT - 1) // (math.prod(grid.extents[grid.axis + 1 :]) * length)
-    available = floor_power_of_two(min(grid.extents[grid.axis], reach))
-    height = min(THREADS // row_threads * rows_per_thread, available)
+    # Short tiles for few rows spread them over the chip.
+    filling = math.prod(grid.extents) * row_threads // (THREADS * capacity.wanted_blocks)
+    rows_per_thread = min(rows_per_thread, floor_power_of_two(filling))
+    height = min(THREADS // row_threads * rows_per_thread, _available_rows(grid))
     return RowTile(length, run, row_threads, height, group=group)
 
 
-def in_parts(tile: RowTile, elements: int) -> RowTile:
+def in_parts(whole: RowTile, elements: int) -> RowTile:
     """Cuts the rows so that a block takes about this many elements."""
-    whole = dataclasses.replace(tile, team_size=1, parts=1)
-    cut = dataclasses.replace(whole, parts=ceil_div(math.prod(whole.shape), elements))
-    return dataclasses.replace(whole, parts=cut.shares.count)
+    whole = dataclasses.replace(whole, team_size=1, parts=1)
+    return dataclasses.replace(whole, parts=_count(whole, math.prod(whole.shape) / elements))
+
+
+def _count(whole: RowTile, wanted: float) -> int:
+    """Shares are whole granules, so fewer blocks than wanted may cover the rows."""
+    return dataclasses.replace(whole, parts=math.ceil(wanted)).shares.count
 
 
 def _shared(whole: RowTile, capacity: Capacity) -> RowTile:
     elements = math.prod(whole.shape)
-    if elements > LARGEST_TEAM * capacity.in_team:
+    # Rows side by side have more sums to swap, which pays only for large shares.
+    wanted = capacity.in_team_side_by_side if whole.width else SHARE_ELEMENTS
+    if elements > LARGEST_TEAM * (wanted if whole.width else capacity.in_team):
         return in_parts(whole, SHARE_ELEMENTS)
-    wanted = dataclasses.replace(
-        whole, team_size=min(LARGEST_TEAM, ceil_div(elements, SHARE_ELEMENTS))
-    )
-    # Shares are whole granules, so fewer of them may cover the row.
-    return dataclasses.replace(whole, team_size=wanted.shares.count)
+    return dataclasses.replace(whole, team_size=_count(whole, min(LARGEST_TEAM, elements / wanted)))
 
 
 def _side_by_side(grid: RowGrid, dtype: DType, capacity: Capacity) -> RowTile:
-    """A tile is as wide as a cache line, or narrower if a team can then hold whole rows."""
+    """A tile is a cache line wide, or half of one if a block or a team then holds whole rows."""
+    line = LINE_BYTES // dtype.itemsize
+    wide = across_rows(grid, dtype, max(line, floor_power_of_two(SHARE_ELEMENTS // grid.length)))
+    if math.prod(wide.shape) <= MOST_SIDE_BY_SIDE:
+        return wide
+    narrow = across_rows(grid, dtype, line // 2)
+    if math.prod(narrow.shape) <= MOST_SIDE_BY_SIDE:
+        return narrow
+    in_team = _shared(narrow, capacity)
+    if in_team.parts == 1:
+        return in_team
+    return in_parts(across_rows(grid, dtype, 2 * line), SHARE_ELEMENTS)
+
+
+def across_rows(grid: RowGrid, dtype: DType, most: int) -> RowTile:
+    """Up to `most` of the rows that lie side by side, in tiles that overlap little."""
     length, stride = grid.length, grid.extents[-1]
-    wide, narrow = WIDE_BYTES // dtype.itemsize, SECTOR_BYTES // dtype.itemsize
-    fitting = floor_power_of_two(LARGEST_TEAM * capacity.alone // length)
-    width = min(fitting, wide) if fitting >= min(narrow, stride) else wide
-    width = max(width, floor_power_of_two(THREAD_ELEMENTS * THREADS // length))
-    whole = across_rows(length, stride, dtype, width)
-    return whole if math.prod(whole.shape) <= capacity.alone else _shared(whole, capacity)
-
-
-def across_rows(length: int, stride: int, dtype: DType, width: int) -> RowTile:
-    """About `width` of `stride` rows that lie side by side, in tiles that overlap little."""
+    width = min(most, floor_power_of_two(stride))
+    while width > 8 and round_up(stride, width) > 1.3 * stride:
+        width //= 2
     run = min(widest_run(stride, dtype), LONGEST_SUMMED_RUN, width)
-    even = ceil_div(stride, max(1, round(stride / width)))
-    across = min(floor_power_of_two(even // run), max(LANES, THREADS // floor_power_of_two(length)))
-    while round_up(even, across * run) > even * 1.2 and across > 1:
-        across //= 2
-    height = min(stride, round_up(even, across * run))
-    return RowTile(length, run, min(THREADS // across, floor_power_of_two(length)), height, across)
+    across = min(width // run, LANES)
+    if length * stride <= SHARE_ELEMENTS or stride < 8:
+        # One tile takes the whole stride, so a block reads one stretch of memory.
+        width = stride
+        # Every row that a thread takes costs it an exchange and a square root.
+        run = run if stride.bit_count() == 1 else min(run, max(1, 4 // dtype.itemsize))
+        across = min(floor_power_of_two(stride // run), LANES)
+        while 3 * round_up(stride, across * run) > 4 * stride:
+            across //= 2
+    elements = length * round_up(width, across * run)
+    each = THREAD_ELEMENTS if elements <= 256 else 5 * THREAD_ELEMENTS // 2
+    threads = ceil_power_of_two(ceil_div(elements, across * each))
+    threads = min(threads, THREADS // across, floor_power_of_two(length))
+    height = min(THREADS // (across * threads), _available_rows(grid))
+    return RowTile(length, run, threads, height, width, across)
+
+
+def tall(grid: RowGrid, dtype: DType) -> RowTile:
+    """For a part of rows whose sums are known. Each thread takes the same columns of all rows."""
+    run = widest_run(grid.length, dtype)
+    height = min(SHARE_ELEMENTS // (THREADS * max(run, 4)), _available_rows(grid))
+    return in_parts(RowTile(grid.length, run, THREADS, height), SHARE_ELEMENTS)
+
+
+def _available_rows(grid: RowGrid) -> int:
+    # Offsets within a tile are 32-bit.
+    reach = (INT32_LIMIT - 1) // (math.prod(grid.extents[grid.axis + 1 :]) * grid.length)
+    return floor_power_of_two(min(grid.extents[grid.axis], reach))
