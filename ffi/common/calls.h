@@ -11,15 +11,18 @@ inline constexpr int kMostVectors = 16;
 // Turns the products of one vector into its results.
 struct Finisher {
   float alpha, beta;
-  const void* y;
-  void* result;
+  void *y, *result;
   Format y_format, result_format;
 
   // As in BLAS, a zero factor ignores its term, even a NaN.
+  template <typename Value, typename LoadY>
+  JAXOPS_INLINE Value Combine(Value product, LoadY load_y) const {
+    const Value value = alpha == 0 ? Value() : alpha * product;
+    return !y ? value : value + (beta == 0 ? Value() : beta * load_y());
+  }
+
   JAXOPS_INLINE void operator()(int64_t output, float product) const {
-    float value = alpha == 0 ? 0 : alpha * product;
-    if (y) value += beta == 0 ? 0 : beta * LoadElement(y_format, y, output);
-    StoreElement(result_format, result, output, value);
+    StoreElement(result_format, result, output, Combine(product, [&] { return LoadElement(y_format, y, output); }));
   }
 };
 

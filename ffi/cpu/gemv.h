@@ -38,10 +38,12 @@ JAXOPS_INLINE Pair LoadPair(const char* from) {
 
 // The missing lanes are zero.
 template <Format kFormat>
-__attribute__((noinline)) Pair LoadPartOfPair(const char* from, int64_t count) {
-  char padded[sizeof(Pair)] = {};
-  memcpy(padded, from, count * SizeOf(kFormat));
-  return LoadPair<kFormat>(padded);
+JAXOPS_INLINE Pair LoadPartOfPair(const char* from, int count) {
+  constexpr int kBytes = sizeof(Words);
+  const int bytes = count * SizeOf(kFormat);
+  const Words padded[2] = {ReadFirst(from, std::min(bytes, kBytes)),
+                           bytes > kBytes ? ReadFirst(from + kBytes, bytes - kBytes) : Words()};
+  return LoadPair<kFormat>(reinterpret_cast<const char*>(padded));
 }
 
 // One entry of the batch.

@@ -36,16 +36,19 @@ JAXOPS_INLINE void AddRows(const char* const* rows, const float (*factors)[kRows
       update(sums + v * stride + at, sum);
     }
   };
+  const auto add_to = [](float* to, Pair sum) {
+    Write(to, Read<Floats>(to) + sum.low), Write(to + kWidth, Read<Floats>(to + kWidth) + sum.high);
+  };
   int64_t at = columns.begin;
   for (; at + kPairWidth <= columns.end; at += kPairWidth) {
     for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows[r] + at * SizeOf(kFormat) + ahead);
-    add(at, [](const char* from) { return LoadPair<kFormat>(from); }, [](float* to, Pair sum) {
-      Write(to, Read<Floats>(to) + sum.low), Write(to + kWidth, Read<Floats>(to + kWidth) + sum.high);
-    });
+    add(at, [](const char* from) { return LoadPair<kFormat>(from); }, add_to);
   }
   if (const int64_t count = columns.end - at) {
     add(at, [=](const char* from) { return LoadPartOfPair<kFormat>(from, count); }, [=](float* to, Pair sum) {
-      for (int lane = 0; lane < count; ++lane) to[lane] += lane < kWidth ? sum.low[lane] : sum.high[lane - kWidth];
+      const Mask lane = LaneNumbers();
+      // The missing lanes may hold NaN, from zero times an infinite factor.
+      add_to(to, {lane < int(count) ? sum.low : Floats(), lane < int(count) - kWidth ? sum.high : Floats()});
     });
   }
 }
@@ -59,14 +62,16 @@ void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, doubl
   const int64_t width = panel.end - panel.begin, terms = matrix.call.Terms();
   const int64_t block = scaled ? scales.block_columns : matrix.columns;
   const int64_t first_block = panel.begin / block;
-  alignas(64) float sums[kPanelSums];
+  alignas(64) float sums[kPanelSums + kPairWidth];
+  // Each vector's sums start on a whole pair, and a last part of one may add zeros past them.
+  const int64_t padded = CeilDiv(width, kPairWidth) * kPairWidth;
   std::fill_n(totals, vectors * width, 0);
 
   // The rows of a step lie apart, since a core reads several streams faster than one.
   const int64_t stride = CeilDiv(range.end - range.begin, kRows), stop = range.begin + stride;
   const int64_t ahead = std::max<int64_t>(kBytesAhead, width < matrix.columns ? matrix.columns * SizeOf(kFormat) : 0);
   for (int64_t first = range.begin; first < stop; first += kChainSteps) {
-    std::fill_n(sums, vectors * width, 0);
+    std::fill_n(sums, vectors * padded + kPairWidth, 0);
     for (int64_t row = first; row < Min(stop, first + kChainSteps); ++row) {
       const auto is_present = [&](int r) { return row + r * stride < range.end; };
       const char* rows[kRows];
@@ -85,11 +90,34 @@ void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, doubl
             factors[v][r] = is_present(r) ? matrix.x[v * terms + row + r * stride] * scale : 0;
           }
         }
-        AddRows<kFormat, kKnownVectors>(rows, factors, vectors, {begin, end}, ahead, sums, width);
+        AddRows<kFormat, kKnownVectors>(rows, factors, vectors, {begin, end}, ahead, sums, padded);
         begin = end;
       }
     }
-    for (int64_t at = 0; at < vectors * width; ++at) totals[at] += sums[at];
+    for (int v = 0; v < vectors; ++v) {
+      for (int64_t at = 0; at < width; ++at) totals[v * width + at] += sums[v * padded + at];
+    }
+  }
+}
+
+void FinishPanel(const Matrix& matrix, bool scaled, float unit, Range panel, const double* totals) {
+  const GemvCall& call = matrix.call;
+  const int64_t width = panel.end - panel.begin;
+  float products[kPanelSums];
+  for (int v = 0; v < call.Vectors(); ++v, totals += width) {
+    if (scaled && call.scales.grid) {
+      for (int64_t at = 0; at < width; ++at) {
+        products[at] = totals[at] * unit * call.scales.At(matrix.scale_matrix, 0, panel.begin + at);
+      }
+    } else {
+      std::transform(totals, totals + width, products, [=](double total) { return total * unit; });
+    }
+    const Finisher finisher = call.FinisherOf(matrix.entry, v);
+    const Stream<kAny> y{finisher.y, finisher.y_format}, result{finisher.result, finisher.result_format};
+    ForEachVector(panel.begin, panel.end, [&](int64_t at, auto lanes) {
+      const Floats product = FloatStream{products}.Load(at - panel.begin, lanes);
+      result.Store(at, lanes, finisher.Combine(product, [&] { return y.Load(at, lanes); }));
+    });
   }
 }
 
@@ -114,14 +142,7 @@ void GemvDownColumns(const Workers& workers, const GemvCall& call) {
   WithFloatFormat(call.a.format, [&](auto tag) {
     const auto finish = [&](int64_t panel, const double* totals) {
       const Matrix matrix(call, panel / CeilDiv(outputs, width));
-      const Range columns = columns_of(panel);
-      for (int v = 0; v < vectors; ++v) {
-        const Finisher finish_vector = call.FinisherOf(matrix.entry, v);
-        for (int64_t column = columns.begin; column < columns.end; ++column) {
-          const float scale = scales_rows ? 1 : call.scales.At(matrix.scale_matrix, 0, column);
-          finish_vector(column, *totals++ * kPairUnit<tag.value> * scale);
-        }
-      }
+      FinishPanel(matrix, !scales_rows, kPairUnit<tag.value>, columns_of(panel), totals);
     };
     const auto sum_panel = vectors == 1 ? SumPanel<tag.value, 1> : SumPanel<tag.value, 0>;
     workers.Run(panels * parts, MatrixBytes(call), [&](int64_t task) {

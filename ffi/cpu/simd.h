@@ -40,6 +40,11 @@ JAXOPS_INLINE void Write(void* to, Value value) {
   memcpy(to, &value, sizeof(value));
 }
 
+JAXOPS_INLINE Mask LaneNumbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return Read<Mask>(kNumbers);
+}
+
 JAXOPS_INLINE Floats Splat(float value) { return value - Floats(); }
 JAXOPS_INLINE Floats Abs(Floats value) { return BitCast<Floats>(BitCast<Words>(value) & 0x7fffffffu); }
 
@@ -82,6 +87,23 @@ JAXOPS_INLINE Vector<uint16_t, 2 * kWidth> ReadTwiceTheCodes(const void* from) {
 JAXOPS_INLINE void WriteCodes(void* to, Words codes) { Write(to, __builtin_convertvector(codes, Vector<uint8_t>)); }
 JAXOPS_INLINE bool All(Mask mask) { return mask[0] & mask[1] & mask[2] & mask[3]; }
 #endif
+
+// Up to a vector's bytes, and zeros after them. It reads nothing past them.
+JAXOPS_INLINE Words ReadFirst(const void* from, int bytes) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_loadu_epi8(bytes < 64 ? (uint64_t{1} << bytes) - 1 : ~uint64_t{0}, from);
+#elif defined(__AVX2__)
+  const Mask lane = LaneNumbers();
+  const Words whole = (Words)_mm256_maskload_epi32(static_cast<const int*>(from), (__m256i)(lane < bytes / 4));
+  uint32_t rest = 0;
+  for (int at = bytes; at % 4;) rest = rest << 8 | static_cast<const uint8_t*>(from)[--at];
+  return whole | ((Words)(lane == bytes / 4) & rest);
+#else
+  Words padded = {};
+  memcpy(&padded, from, bytes);
+  return padded;
+#endif
+}
 
 template <typename Element, int kCount, typename Combine>
 JAXOPS_INLINE Element Reduce(Vector<Element, kCount> lanes, Combine combine) {

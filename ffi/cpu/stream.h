@@ -35,9 +35,8 @@ struct Stream {
   }
 
   // The missing lanes are zero.
-  __attribute__((noinline)) Floats Load(int64_t at, int count) const {
-    Floats padded = {};
-    memcpy(&padded, Address(at), count * SizeOf(format));
+  JAXOPS_INLINE Floats Load(int64_t at, int count) const {
+    Words padded = ReadFirst(Address(at), count * SizeOf(kFormat == kAny ? format : kFormat));
     return Stream{&padded, format}.Load(0, Whole());
   }
 

@@ -49,8 +49,15 @@ def _run(operands: Operands, options: Options, platform: str) -> list[jax.Array]
     return batches.run_flat(functools.partial(_call, platform), operands, options)
 
 
+def _drawback(operands: Operands, options: Options, platform: str) -> str | None:
+    is_plain = operands.a.dtype.itemsize > 1 and not options.indexed
+    is_short = not options.transpose and operands.a.shape[-1] < 16 and operands.a.size > 2**12
+    return "XLA is faster for rows too short to fill a vector" if is_plain and is_short else None
+
+
 kernel = ffi_kernel(
     _run,
     lambda operands, options, _: batches.refusal(operands, options),
+    _drawback,
     on_cuda=lambda operands, options: operands.a.dtype.itemsize == 1,
 )

@@ -69,10 +69,11 @@ def _refusal(operands: Any, options: Any, platform: str) -> str | None:
     return rows.refusal(operands, options)
 
 
-def _drawback(operands: Any, options: Options) -> str | None:
+def _drawback(operands: Any, options: Options, platform: str) -> str | None:
     length, stride = rows.row_length(operands, options), rows.row_stride(operands, options)
-    if stride > 1 and (stride < 8 or length * stride < 256):
-        return "XLA is faster for so few or so short rows side by side"
+    is_short = length < 16 if stride == 1 else stride < 8 or length * stride < 256
+    if platform == "cpu" and is_short and operands.x.size > 2**12 and not options.recipe:
+        return "XLA is faster for rows too short to fill a vector"
     return None
 
 
@@ -81,12 +82,7 @@ def _is_on_cuda(operands: Operands, options: Options) -> bool:
     return has_fp8 and rows.row_stride(operands, options) == 1
 
 
-forward_kernel = ffi_kernel(
-    run_forward,
-    _refusal,
-    lambda operands, options, _: _drawback(operands, options),
-    on_cuda=_is_on_cuda,
-)
+forward_kernel = ffi_kernel(run_forward, _refusal, _drawback, on_cuda=_is_on_cuda)
 backward_kernel = ffi_kernel(
-    _run_backward, _refusal, lambda operands, options, _: _drawback(operands, options.norm)
+    _run_backward, _refusal, lambda operands, options, on: _drawback(operands, options.norm, on)
 )

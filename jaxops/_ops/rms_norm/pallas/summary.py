@@ -110,12 +110,15 @@ def _take_notes(
     read: Callable[[RowTile, Rows, Any], Notes],
     with_products: bool,
 ) -> Notes:
-    blocks = planned.in_memory_order(grid.counts(planned), [planned.parts])
+    # The last launch of the backward pass takes a few columns of all rows at a time.
+    counts = grid.counts(planned)
+    position = len(counts) - 1 if planned.width else 0 if with_products else len(counts)
+    blocks = (*counts[:position], planned.parts, *counts[position:])
 
     def body(at: list[Index], team: Team, refs: Any, note_refs: Notes) -> None:
-        # Going backwards leaves the first rows in the L2 cache for the next launch.
+        # Going backwards leaves in the L2 cache what the last launch reads first.
         at = [count - 1 - each for count, each in zip(blocks, at, strict=True)]
-        part = at.pop(-2 if planned.width else -1)
+        part = at.pop(position)
         tile, rows = planned.placed(team, part), grid.rows(planned, at)
         merged = merge(tile, read(tile, rows, refs))
         place = tile.in_memory_order(rows, [part])

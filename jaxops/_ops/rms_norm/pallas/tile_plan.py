@@ -19,6 +19,7 @@ from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
 THREAD_ELEMENTS = 16
 # Blocks that share a row take about this many elements each.
 SHARE_ELEMENTS = 4096
+TALL_ELEMENTS = 4096
 LINE_BYTES = 128
 MOST_SIDE_BY_SIDE = 8192
 
@@ -81,7 +82,8 @@ def plan(grid: RowGrid, dtype: DType, capacity: Capacity, group: int | None = No
     run = min(widest_run(length, dtype), capacity.longest_run)
     if length > capacity.alone:
         return _shared(RowTile(length, run, THREADS, 1, group=group), capacity)
-    wanted = max(LANES, floor_power_of_two(length // THREAD_ELEMENTS))
+    each = THREAD_ELEMENTS if run > 1 else THREAD_ELEMENTS * 3 // 4
+    wanted = max(LANES, floor_power_of_two(length // each))
     row_threads, shorter_run = deal_row(length, dtype, wanted, capacity.longest_run)
     if group is None or group // shorter_run <= min(LANES, row_threads):
         run = shorter_run
@@ -122,6 +124,8 @@ def _side_by_side(grid: RowGrid, dtype: DType, capacity: Capacity) -> RowTile:
     narrow = across_rows(grid, dtype, line // 2)
     if math.prod(narrow.shape) <= MOST_SIDE_BY_SIDE:
         return narrow
+    if math.prod(narrow.shape) <= 2 * MOST_SIDE_BY_SIDE:
+        return dataclasses.replace(narrow, team_size=2)
     in_team = _shared(narrow, capacity)
     if in_team.parts == 1:
         return in_team
@@ -145,7 +149,7 @@ def across_rows(grid: RowGrid, dtype: DType, most: int) -> RowTile:
         while 3 * round_up(stride, across * run) > 4 * stride:
             across //= 2
     elements = length * round_up(width, across * run)
-    each = THREAD_ELEMENTS if elements <= 256 else 5 * THREAD_ELEMENTS // 2
+    each = 8 if elements <= 128 else 16 if elements <= 256 else 40
     threads = ceil_power_of_two(ceil_div(elements, across * each))
     threads = min(threads, THREADS // across, floor_power_of_two(length))
     height = min(THREADS // (across * threads), _available_rows(grid))
@@ -155,8 +159,8 @@ def across_rows(grid: RowGrid, dtype: DType, most: int) -> RowTile:
 def tall(grid: RowGrid, dtype: DType) -> RowTile:
     """For a part of rows whose sums are known. Each thread takes the same columns of all rows."""
     run = widest_run(grid.length, dtype)
-    height = min(SHARE_ELEMENTS // (THREADS * max(run, 4)), _available_rows(grid))
-    return in_parts(RowTile(grid.length, run, THREADS, height), SHARE_ELEMENTS)
+    height = min(TALL_ELEMENTS // (THREADS * max(run, 4)), _available_rows(grid))
+    return in_parts(RowTile(grid.length, run, THREADS, height), TALL_ELEMENTS)
 
 
 def _available_rows(grid: RowGrid) -> int:
