@@ -32,7 +32,7 @@ def _implementations() -> dict[str, Any]:
 
 
 def _errors(
-    norm: Callable[..., Any], product: Callable[..., Any], x: Any, weight: Any, dy: Any
+    norm: Any, product: Any, quantize: Any, x: Any, weight: Any, dy: Any
 ) -> Iterator[tuple[str, UlpReport]]:
     """Sums are measured at the sum of their terms' sizes, as their bounds are."""
     x64, weight64, dy64 = (np.float64(array) for array in (x, weight, dy))
@@ -49,17 +49,8 @@ def _errors(
         ("gemv", jax.jit(product)(dy, weight), g),
     ):
         yield name, ulp_report(actual, terms.sum(-1), magnitude=abs(terms).sum(-1))
-
-
-def _quantize_error(x: Any, implementation: Any) -> UlpReport:
-    """With the textbook's cast, if there is no implementation."""
-    if implementation:
-        quantized = jaxops.quantize(x, implementation=implementation)
-        values, scale = quantized.values, quantized.scale
-    else:
-        scale = jnp.max(abs(x), -1, keepdims=True).astype(jnp.float32) / 448
-        values = (x / scale).astype(jnp.float8_e4m3fn)
-    return ulp_report(values, np.clip(np.float64(x) / np.float64(scale), -448, 448))
+    quantized = jax.jit(quantize)(x)
+    yield "quantize", ulp_report(quantized.values, x64 / np.float64(quantized.scale))
 
 
 def _wrong_verdicts(is_close: Callable[..., Any], dtype: str) -> int:
@@ -91,13 +82,17 @@ def _measure(dtype: str, length: int, reports: Reports) -> None:
         name: (
             functools.partial(jaxops.rms_norm, eps=_EPS, implementation=implementation),
             functools.partial(jaxops.gemv, implementation=implementation),
+            functools.partial(jaxops.quantize, implementation=implementation),
         )
         for name, implementation in _implementations().items()
     }
-    contenders["textbook"] = functools.partial(_textbook.rms_norm, eps=_EPS), jnp.dot
-    for name, (norm, product) in contenders.items():
-        quantized = "quantize", _quantize_error(arrays[0], _implementations().get(name))
-        for result, report in [*_errors(norm, product, *arrays), quantized]:
+    contenders["textbook"] = (
+        functools.partial(_textbook.rms_norm, eps=_EPS),
+        jnp.dot,
+        _textbook.quantize,
+    )
+    for name, functions in contenders.items():
+        for result, report in _errors(*functions, *arrays):
             by_name = reports.setdefault((result, dtype), {})
             by_name[name] = by_name.get(name, UlpReport()) + report
 

@@ -1,4 +1,4 @@
-"""The norm as people write it in plain JAX: the peer of the self-check and the benchmarks."""
+"""The ops as people write them in plain JAX: the peers of the self-check and the benchmarks."""
 
 from typing import Any
 
@@ -21,6 +21,9 @@ def add_rms_norm(
     total = x + residual
     if out_dtype is None:
         return rms_norm(total, weight, axis), total
-    y = rms_norm(total.astype(jnp.float32), weight, axis)
-    scale = jnp.max(jnp.abs(y), -1, keepdims=True) / float(jnp.finfo(out_dtype.dtype).max)
-    return Quantized((y / scale).astype(out_dtype.dtype), scale, "row"), total
+    return quantize(rms_norm(total.astype(jnp.float32), weight, axis), out_dtype.dtype), total
+
+
+def quantize(x: jax.Array, dtype: Any = jnp.float8_e4m3fn) -> Quantized:
+    scale = jnp.max(jnp.abs(x), -1, keepdims=True).astype(jnp.float32) / float(jnp.finfo(dtype).max)
+    return Quantized((x / scale).astype(dtype), scale, "row")

@@ -138,13 +138,13 @@ JAXOPS_INLINE Bits Encode(Float value) {
   } else {
     using Traits = Narrow<format>;
     constexpr int kDropped = 23 - Traits::kMantissaBits;
-    constexpr uint32_t kRebias = (127u - Traits::kBias) << 23;
+    constexpr uint32_t kSmallestNormal = (128u - Traits::kBias) << 23;
     const Bits bounded = size < Traits::kCeiling ? size : Bits() + Traits::kCeiling;
-    const Bits rounded = bounded + ((1u << (kDropped - 1)) - 1) + ((bounded >> kDropped) & 1u);
-    // Adding a number whose gap is the subnormals' gap rounds to it.
-    constexpr uint32_t kRounder = kRebias + ((1u + kDropped) << 23);
-    const Bits subnormal = BitCast<Bits>(BitCast<Float>(bounded) + BitCast<float>(kRounder)) - kRounder;
-    const Bits code = bounded < kRebias + (1u << 23) ? subnormal : (rounded - kRebias) >> kDropped;
+    const Bits power = (bounded < kSmallestNormal ? Bits() + kSmallestNormal : bounded) & 0x7f800000u;
+    // Adding a number whose gap is the format's gap at this size rounds to it, and counts the gaps.
+    const Bits rounder = power + (kDropped << 23);
+    const Bits gaps = BitCast<Bits>(BitCast<Float>(bounded) + BitCast<Float>(rounder)) - rounder;
+    const Bits code = gaps + ((power - kSmallestNormal) >> kDropped);
     const Bits sign = (bits >> (32 - 8 * SizeOf(format))) & Traits::kSignBit;
     const Bits with_sign = Traits::kUnsignedZero ? (code == 0u ? code : code | sign) : code | sign;
     return value != value ? Bits() + Traits::kNan : with_sign;

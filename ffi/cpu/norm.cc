@@ -12,18 +12,19 @@ constexpr int64_t kTaskElements = 1 << 14;
 
 template <typename Value>
 float LargestFiniteSize(int64_t begin, int64_t end, Value value) {
+  // Sizes order as their bits do, and integers compare in one cycle.
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
-  Floats largest = {};
+  Mask largest = {};
   ForEachVector(begin, end, [&](int64_t at, auto lanes) {
-    const Floats size = Abs(value(at, lanes));
-    largest = larger(size < INFINITY ? size : Floats(), largest);
+    const Mask size = BitCast<Mask>(Abs(value(at, lanes)));
+    largest = larger(size & (size < BitCast<int32_t>(INFINITY)), largest);
   });
-  return Reduce<float, kWidth>(largest, larger);
+  return BitCast<float>(Reduce<int32_t, kWidth>(largest, larger));
 }
 
-template <typename Value>
+template <Format kCodes, typename Value>
 void Quantize(const NormCall& call, const RowWalk& walk, int64_t row, Value value) {
-  const Stream<kAny> codes{call.y.At(row * walk.length), call.y.format};
+  const Stream<kCodes> codes{call.y.At(row * walk.length)};
   const int64_t groups = call.scales.Size(-1), size = walk.length / groups;
   const RowWalk group_walk{walk.workers, size};
   for (int64_t group = 0; group < groups; ++group) {
@@ -61,7 +62,11 @@ void NormRow(const NormCall& call, const RowWalk& walk, int64_t row) {
     if (weight) result *= weight.Load(at, lanes);
     return bias ? result + bias.Load(at, lanes) : result;
   };
-  if (call.scales) return Quantize(call, walk, row, value);
+  if (call.scales) {
+    return WithFloatFormat(call.y.format, [&](auto codes) {
+      if constexpr (IsFp8(codes.value)) Quantize<codes.value>(call, walk, row, value);
+    });
+  }
   const int64_t ahead = walk.Ahead();
   const Row y{call.y.At(row * walk.length), call.y.format};
   walk.ForEachChunk([=](int64_t begin, int64_t end) {

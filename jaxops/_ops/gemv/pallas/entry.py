@@ -1,6 +1,7 @@
 """Which gemv calls the contraction kernel serves."""
 
 import functools
+import math
 
 import jax.numpy as jnp
 
@@ -26,15 +27,13 @@ def drawback(operands: Operands, options: Options) -> str | None:
     if operands.a.dtype.itemsize == 1 or options.indexed:
         return None
     vectors, terms = batches.vector_count(operands), operands.x.shape[-1]
-    # A block has too little to do. Sums this short meet the bound in XLA's order too.
-    if vectors == 1:
-        is_short = terms < (40 if options.transpose else 128) and operands.a.size > 2**14
-    else:
-        is_short = (
-            terms < (96 if options.transpose else 256) and operands.a.dtype == operands.x.dtype
-        )
-    if is_short:
-        return f"XLA is faster for sums of {terms} terms"
+    # In these two cases a block has little to do, and XLA's sums are short enough for the bound.
+    matrices = math.prod(operands.a.shape[:-2])
+    if vectors == 1 and matrices >= 128 and operands.a.size <= 2**13 * matrices:
+        return "XLA is faster for many small matrices"
+    is_short = terms < (96 if options.transpose else 256)
+    if vectors > 1 and is_short and operands.a.dtype == operands.x.dtype:
+        return f"XLA is faster for several vectors of {terms} elements"
     # With 16 vectors, cuBLAS took 76 us to our 92, and 59 us to our 170 when transposed.
     most = 4 if options.transpose else 8
     if operands.a.dtype == jnp.float32 and vectors > most:

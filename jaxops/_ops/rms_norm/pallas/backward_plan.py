@@ -11,7 +11,11 @@ from jaxops._ops.rms_norm.pallas.tile_plan import Capacity
 from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions
 
 CAPACITY = Capacity(
-    alone=5120, in_team=8192, in_team_side_by_side=4608, longest_run=LONGEST_SUMMED_RUN
+    alone=5120,
+    in_team=8192,
+    in_team_side_by_side=4608,
+    longest_run=LONGEST_SUMMED_RUN,
+    wanted_blocks=64,
 )
 # Longer float32 chains would break the bound on the weight gradient.
 LONGEST_CHAIN = 64

@@ -6,6 +6,7 @@ range. Notes on notes have the same form, so further launches bring them down to
 
 import dataclasses
 from collections.abc import Callable
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
@@ -46,7 +47,8 @@ def summarise(
     with_products: bool,
 ) -> Notes:
     """One note a row. `read(tile, rows, input refs)` gives the notes on a tile's elements."""
-    notes = _take_notes(grid, in_parts(tile, PART_ELEMENTS), inputs, read, with_products)
+    elements = PART_ELEMENTS // (2 if with_products and not tile.width else 1)
+    notes = _take_notes(grid, in_parts(tile, elements), inputs, read, with_products)
     while (count := notes.size.shape[-2 if tile.width else -1]) > 1:
         shorter = in_parts(tile_of_notes(count, tile, tile.row_threads), PART_ELEMENTS // 2)
         notes = _take_notes(grid, shorter, notes, read_notes, with_products)
@@ -110,9 +112,11 @@ def _take_notes(
     read: Callable[[RowTile, Rows, Any], Notes],
     with_products: bool,
 ) -> Notes:
-    # The last launch of the backward pass takes a few columns of all rows at a time.
     counts = grid.counts(planned)
-    position = len(counts) - 1 if planned.width else 0 if with_products else len(counts)
+    position = len(counts) - bool(planned.width)
+    if with_products and not planned.width and prod(counts) <= 32:
+        # Each part of the weight is then read once for all rows.
+        position = 0
     blocks = (*counts[:position], planned.parts, *counts[position:])
 
     def body(at: list[Index], team: Team, refs: Any, note_refs: Notes) -> None:

@@ -19,7 +19,6 @@ from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
 THREAD_ELEMENTS = 16
 # Blocks that share a row take about this many elements each.
 SHARE_ELEMENTS = 4096
-TALL_ELEMENTS = 4096
 LINE_BYTES = 128
 MOST_SIDE_BY_SIDE = 8192
 
@@ -31,7 +30,7 @@ class Capacity(NamedTuple):
     in_team: int
     in_team_side_by_side: int
     longest_run: int
-    wanted_blocks: int = 1
+    wanted_blocks: int
 
 
 class RowGrid(NamedTuple):
@@ -112,7 +111,10 @@ def _shared(whole: RowTile, capacity: Capacity) -> RowTile:
     wanted = capacity.in_team_side_by_side if whole.width else SHARE_ELEMENTS
     if elements > LARGEST_TEAM * (wanted if whole.width else capacity.in_team):
         return in_parts(whole, SHARE_ELEMENTS)
-    return dataclasses.replace(whole, team_size=_count(whole, min(LARGEST_TEAM, elements / wanted)))
+    size = elements / wanted
+    # On rows of 24,576, the backward pass took 43 us in teams of six and 33 us in teams of eight.
+    size = LARGEST_TEAM if size > 4 and not whole.width else min(size, LARGEST_TEAM)
+    return dataclasses.replace(whole, team_size=_count(whole, size))
 
 
 def _side_by_side(grid: RowGrid, dtype: DType, capacity: Capacity) -> RowTile:
@@ -159,8 +161,8 @@ def across_rows(grid: RowGrid, dtype: DType, most: int) -> RowTile:
 def tall(grid: RowGrid, dtype: DType) -> RowTile:
     """For a part of rows whose sums are known. Each thread takes the same columns of all rows."""
     run = widest_run(grid.length, dtype)
-    height = min(TALL_ELEMENTS // (THREADS * max(run, 4)), _available_rows(grid))
-    return in_parts(RowTile(grid.length, run, THREADS, height), TALL_ELEMENTS)
+    height = min(SHARE_ELEMENTS // (THREADS * max(run, 4)), _available_rows(grid))
+    return in_parts(RowTile(grid.length, run, THREADS, height), SHARE_ELEMENTS)
 
 
 def _available_rows(grid: RowGrid) -> int:
