@@ -108,7 +108,8 @@ def _case(name: str, interface: str, dtype: str, text: str) -> Case:
         size_of(arguments),
         size_of(jax.eval_shape(ours, *arguments)),
         [first, with_jax("xla", plain)],
-        is_program=interface == "eager",
+        # Kernel time would leave out the dispatch, and the copies that a loop may make.
+        is_program=interface in ("eager", "scan"),
     )
 
 

@@ -109,11 +109,12 @@ def test_a_wrong_stride_is_an_error(name, stride):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
-def test_thousands_of_wrong_calls_are_errors(name):
+@pytest.mark.parametrize("seed", range(20))
+def test_thousands_of_wrong_calls_are_errors(seed, name):
     operands, results, attributes = CALLS[name]
-    rng = random.Random(0)
+    rng = random.Random(seed)
     dtypes = ["float32", "bfloat16", "float16", "uint8", "int32", "bool", "float8_e5m2"]
-    for _ in range(2000):
+    for _ in range(100):
         buffers = operands + results
         certain, *others = rng.sample(range(len(buffers)), 3)
         buffers[certain] = rng.choice(list(wrong_types(*buffers[certain])))

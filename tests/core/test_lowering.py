@@ -5,10 +5,18 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxops
+from benchmarks import shapes
 from benchmarks.shapes import SHAPES
+from jaxops._core.chip import Chip, assume_chip
+from jaxops._ops.gemv.pallas.pipelined_product import PipelinedProduct
+from jaxops._ops.gemv.pallas.plan import plan
+from jaxops._ops.gemv.pallas.problem import Problem
 from tests.ops.test_rms_norm_gradients import gradients
+from tests.support import DTYPES
 
 
 def array(*shape, dtype="bfloat16"):
@@ -46,6 +54,32 @@ def test_gemv(shape, vectors, trans):
     in_blocks = jax.eval_shape(lambda a: jaxops.quantize(a, jaxops.Fp8(block=(128, 128))), a)
     assert_lowers(jaxops.gemv, a, x, trans=trans)
     assert_lowers(jaxops.gemv, in_blocks, x, trans=trans)
+
+
+@given(
+    st.randoms(use_true_random=False),
+    st.sampled_from("NT"),
+    st.integers(1, 16),
+    st.sampled_from([*DTYPES, "float8_e4m3fn"]),
+    st.sampled_from(DTYPES),
+)
+def test_any_large_call(rng, trans, vectors, dtype, x_dtype):
+    *batch, rows, columns = shapes.parse_shape(shapes.random_gemv_shape(rng))
+    a = array(*batch, rows, columns, dtype=dtype)
+    x = array(vectors, *batch, columns if trans == "N" else rows, dtype=x_dtype)
+    assert_lowers(jaxops.gemv, a, x, trans=trans)
+    shape, _ = shapes.parse_norm_shape(shapes.random_norm_shape(rng))
+    x = array(*shape, dtype=x_dtype)
+    assert_lowers(jaxops.rms_norm, x, axis=1)
+    assert_lowers(gradients, x, array(shape[1]), x, axis=1)
+
+
+@pytest.mark.parametrize("capability", [(9, 0), (10, 0)])
+def test_only_hopper_is_planned_with_its_own_tensor_core_instruction(capability):
+    bfloat16, shape = jnp.dtype("bfloat16"), (4096, 4096)
+    with assume_chip(Chip(capability, 132)):
+        product = plan(Problem(1, 8, *shape, True, bfloat16, bfloat16, None, shape)).product
+    assert isinstance(product, PipelinedProduct) == (capability == (9, 0))
 
 
 @pytest.mark.parametrize("shape", [(100, 100), (300, 100, 100, 100), (2**31 + 4096,)], ids=str)

@@ -108,7 +108,7 @@ def test_columns_of_every_magnitude(run, implementation, length):
 
 
 @pytest.mark.parametrize("implementation", KERNELS)
-@pytest.mark.parametrize("shape", [(5, 300, 48), (2, 131073)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 300, 48), (9, 3, 1365), (2, 131073)], ids=str)
 def test_leading_axes_change_no_bit(run, shape):
     x = normal(0, shape)
     assert_same_bits(run(jaxops.rms_norm, x, axis=1)[1], run(jaxops.rms_norm, x[1], axis=0))

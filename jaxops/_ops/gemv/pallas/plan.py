@@ -27,56 +27,58 @@ from jaxops._ops.gemv.pallas.scalar_product import ScalarProduct
 from jaxops._ops.gemv.pallas.sharing import MOST_STEPS, Plan, share_terms
 from jaxops._ops.gemv.pallas.work import in_matrix_order
 
+# Up to this length, a sum across warps costs more than the loads that it saves.
 SHORT_ROW = 1024
+# From this length on, a vector outgrows the L1 cache, and pays to be shared by more rows.
+LONG_ROW = 2**16
 
 
 def plan(problem: Problem) -> Plan:
-    is_16_bit = problem.x_dtype in (jnp.bfloat16, jnp.float16)
-    # Other chips lack Hopper's warpgroup MMA.
-    has_wgmma = target_chip().compute_capability == HOPPER
-    if (
-        has_wgmma
-        and is_16_bit
-        and problem.a_dtype == problem.x_dtype
-        and (chosen := _pipelined(problem))
-    ):
-        return chosen
-    if (
-        is_16_bit
-        and problem.a_dtype in (problem.x_dtype, *FP8S)
-        and (chosen := _in_registers(problem))
-    ):
-        return chosen
+    if problem.x_dtype in (jnp.bfloat16, jnp.float16):
+        # Other chips lack Hopper's warpgroup MMA.
+        has_wgmma = target_chip().compute_capability == HOPPER
+        if has_wgmma and problem.a_dtype == problem.x_dtype and (chosen := _pipelined(problem)):
+            return chosen
+        if problem.a_dtype in (problem.x_dtype, *FP8S) and (chosen := _in_registers(problem)):
+            return chosen
     return _down_columns(problem) if problem.transposed else _along_rows(problem)
 
 
-def _along_rows(problem: Problem) -> Plan:
-    """Short blocks end together, so a block takes its rows in one step where registers allow."""
-    loads = 16 if problem.vectors == 1 else max(2, 16 // ceil_power_of_two(problem.vectors) * 2)
-    longest_run = (16 if problem.vectors == 1 else 8) if problem.vectors <= 4 else 2
-    if problem.a_dtype in FP8S:
+def _row_step(problem: Problem) -> tuple[int, int, int]:
+    """The threads for a row, the run of each load, and a thread's loads in one step.
+
+    Short blocks end together, so a block takes its rows in one step where registers allow.
+    """
+    terms, dtype, is_lone = problem.terms, problem.a_dtype, problem.vectors == 1
+    loads = 16 if is_lone else max(2, 16 // ceil_power_of_two(problem.vectors) * 2)
+    longest_run = (16 if is_lone else 8) if problem.vectors <= 4 else 2
+    if dtype in FP8S:
         # A byte widens to a whole register.
         loads = 2
-    row_loads = problem.terms // min(longest_run, widest_run(problem.terms, problem.a_dtype))
-    threads = max(LANES, ceil_power_of_two(ceil_div(row_loads, loads)))
-    rows = problem.matrices * problem.outputs
-    # For short rows, a sum across warps costs more than the loads that it saves.
-    most_threads = THREADS if problem.terms > SHORT_ROW else LANES
-    while threads < most_threads and rows * threads < 2 * THREADS * target_chip().multiprocessors:
+    # On 16-bit rows of 3,000, a block for each row was 10% faster than a warp.
+    each = 4 if is_lone and dtype.itemsize == 2 and terms > SHORT_ROW else loads
+    row_loads = terms // min(longest_run, widest_run(terms, dtype))
+    threads = max(LANES, ceil_power_of_two(ceil_div(row_loads, each)))
+    rows, chip_threads = problem.matrices * problem.outputs, THREADS * target_chip().multiprocessors
+    while terms > SHORT_ROW and threads < THREADS and rows * threads < 2 * chip_threads:
         threads *= 2
-    threads, run = deal_row(problem.terms, problem.a_dtype, threads, longest_run)
-    if run * problem.a_dtype.itemsize <= 4 and problem.vectors == 1:
-        loads *= 2
-    if problem.a_dtype in FP8S and problem.terms > 2 * loads * threads * run:
-        loads = 1
-    # Vectors that outgrow the L1 cache are shared by more rows.
-    is_long = problem.terms > 2**16 and problem.a_dtype not in FP8S
-    # Few rows take short steps, so that there are enough steps to share.
-    filling = rows * problem.terms // (THREADS * run * target_chip().multiprocessors)
-    if problem.terms > 2**13:
-        loads = min(loads // (1 + is_long), max(4, floor_power_of_two(filling // 2)))
-    loads = min(loads, ceil_div(problem.terms, threads * run))
+    threads, run = deal_row(terms, dtype, threads, longest_run)
 
+    if run * dtype.itemsize <= 4 and is_lone:
+        loads *= 2
+    if dtype in FP8S and terms > 2 * loads * threads * run:
+        loads = 1
+    elif terms > 2**13:
+        # Few rows take short steps, so that there are enough steps to share.
+        filling = floor_power_of_two(rows * terms // (2 * run * chip_threads))
+        loads = min(loads // (2 if terms > LONG_ROW else 1), max(4, filling))
+    return threads, run, min(loads, ceil_div(terms, threads * run))
+
+
+def _along_rows(problem: Problem) -> Plan:
+    threads, run, loads = _row_step(problem)
+    rows = problem.matrices * problem.outputs
+    is_long = problem.terms > LONG_ROW and problem.a_dtype not in FP8S
     row_threads = min(THREADS // threads, floor_power_of_two(problem.outputs))
     # Further rows reuse the vectors' loads, and keep 64 bytes a thread in flight.
     wanted = max(
@@ -107,13 +109,21 @@ def _down_columns(problem: Problem) -> Plan:
     ):
         width //= 2
     threads = min(LANES, width // run)
-    is_misaligned = problem.outputs * itemsize % 32 and problem.size_in_bytes > 2**24
+    is_misaligned = problem.outputs * itemsize % 8 and problem.size_in_bytes > 2**24
+    # Several vectors leave no registers for a wide tile's sums.
+    widest = THREADS * max(run, floor_power_of_two(16 // problem.vectors))
     if problem.terms < 16 and problem.outputs >= THREADS * run:
         # There are too few rows to go round.
-        threads, width = THREADS, THREADS * run * (4 if problem.outputs >= 4 * THREADS * run else 1)
+        threads, width = (
+            THREADS,
+            min(widest, 4 * THREADS * run, floor_power_of_two(problem.outputs)),
+        )
     elif is_misaligned and problem.terms >= 256 and problem.outputs >= 16 * THREADS:
         # Wide tiles split fewer of the memory's bursts.
-        threads, width = THREADS, THREADS * (4 if problem.size_in_bytes > 2**26 else run)
+        threads, width = (
+            THREADS,
+            min(widest, THREADS * (4 if problem.size_in_bytes > 2**26 else run)),
+        )
     row_threads = min(THREADS // threads, floor_power_of_two(problem.terms))
     repeats = width // (threads * run)
     loads = max(4, 32 // max(min(2, itemsize), repeats, problem.vectors))

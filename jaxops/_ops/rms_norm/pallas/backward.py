@@ -23,10 +23,10 @@ from jaxops._core.shapes import full_shape
 from jaxops._ops.gemv.pallas.contraction import sum_partials
 from jaxops._ops.rms_norm import math
 from jaxops._ops.rms_norm.pallas import backward_plan, tile_plan
+from jaxops._ops.rms_norm.pallas.row_grid import RowGrid
 from jaxops._ops.rms_norm.pallas.row_sums import RowSums
 from jaxops._ops.rms_norm.pallas.summary import Notes, Summary, summarise
 from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
-from jaxops._ops.rms_norm.pallas.tile_plan import RowGrid
 from jaxops._ops.rms_norm.rows import flatten, parameter_shape, row_length, row_stride
 from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions
 

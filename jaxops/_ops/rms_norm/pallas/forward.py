@@ -18,9 +18,10 @@ from jaxops._core.shapes import Shape, full_shape
 from jaxops._ops.rms_norm import math, rows
 from jaxops._ops.rms_norm.pallas import tile_plan
 from jaxops._ops.rms_norm.pallas.relay import Relay
+from jaxops._ops.rms_norm.pallas.row_grid import RowGrid
 from jaxops._ops.rms_norm.pallas.summary import Notes, Summary, summarise
 from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
-from jaxops._ops.rms_norm.pallas.tile_plan import Capacity, RowGrid
+from jaxops._ops.rms_norm.pallas.tile_plan import Capacity
 from jaxops._ops.rms_norm.signature import Operands, Options
 
 # A thread has registers for 64 elements.

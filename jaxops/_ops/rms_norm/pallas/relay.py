@@ -19,9 +19,10 @@ from jaxops._core.mosaic.board import Board
 from jaxops._core.mosaic.layout import LANES
 from jaxops._core.mosaic.team import Team
 from jaxops._core.mosaic.tiling import Index, Window, unravel
+from jaxops._ops.rms_norm.pallas.row_grid import RowGrid
 from jaxops._ops.rms_norm.pallas.summary import Notes, Summary, merge, read_notes, tile_of_notes
 from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
-from jaxops._ops.rms_norm.pallas.tile_plan import SHARE_ELEMENTS, RowGrid, in_parts
+from jaxops._ops.rms_norm.pallas.tile_plan import SHARE_ELEMENTS, in_parts
 
 # Every block reads all the notes on its row.
 MOST_PARTS = 512

@@ -19,8 +19,9 @@ from jaxops._core.mosaic.team import Team
 from jaxops._core.mosaic.tiling import Index
 from jaxops._core.shapes import floor_power_of_two
 from jaxops._ops.rms_norm import math
+from jaxops._ops.rms_norm.pallas.row_grid import RowGrid
 from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
-from jaxops._ops.rms_norm.pallas.tile_plan import RowGrid, in_parts
+from jaxops._ops.rms_norm.pallas.tile_plan import in_parts
 
 PART_ELEMENTS = 8192
 

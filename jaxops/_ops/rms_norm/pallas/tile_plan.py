@@ -2,18 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
-
-import jax
 
 from jaxops._core.dtypes import DType
 from jaxops._core.mosaic.layout import LANES, LONGEST_SUMMED_RUN, THREADS, deal_row, widest_run
 from jaxops._core.mosaic.team import LARGEST_TEAM
-from jaxops._core.mosaic.tiling import INT32_LIMIT, Index, Tiles
-from jaxops._core.shapes import Shape, ceil_div, ceil_power_of_two, floor_power_of_two, round_up
+from jaxops._core.mosaic.tiling import INT32_LIMIT
+from jaxops._core.shapes import ceil_div, ceil_power_of_two, floor_power_of_two, round_up
 from jaxops._ops.rms_norm import rows
-from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
+from jaxops._ops.rms_norm.pallas.row_grid import RowGrid
+from jaxops._ops.rms_norm.pallas.tile import RowTile
 
 # More hides no more latency, and costs registers: 18 a thread beat 36 by 10% on rows of 576.
 THREAD_ELEMENTS = 16
@@ -31,39 +29,6 @@ class Capacity(NamedTuple):
     in_team_side_by_side: int
     longest_run: int
     wanted_blocks: int
-
-
-class RowGrid(NamedTuple):
-    """The axes that count rows, and the one of them along which a tile takes several."""
-
-    extents: Shape
-    axis: int
-    length: int
-    side_by_side: bool
-
-    @classmethod
-    def of(cls, extents: Shape, length: int, stride: int, tileable: Sequence[int]) -> "RowGrid":
-        axis = max(reversed(tileable), key=lambda at: extents[at])
-        return cls((*extents, stride) if stride > 1 else extents, axis, length, stride > 1)
-
-    def counts(self, tile: RowTile) -> Shape:
-        counts = {axis: tiles.count for axis, tiles in self._tiles(tile).items()}
-        return tuple(counts.get(axis, extent) for axis, extent in enumerate(self.extents))
-
-    def rows(self, tile: RowTile, at: Sequence[Index]) -> Rows:
-        tiles = self._tiles(tile)
-        return [tiles[axis][index] if axis in tiles else index for axis, index in enumerate(at)]
-
-    def _tiles(self, tile: RowTile) -> dict[int, Tiles]:
-        sizes = {self.axis: tile.height} | (
-            {len(self.extents) - 1: tile.width} if tile.width else {}
-        )
-        return {axis: Tiles(self.extents[axis], size) for axis, size in sizes.items()}
-
-    def shaped[T](self, flat: T, tile: RowTile) -> T:
-        """Gives the arrays of `rows.flatten` the tile's axes."""
-        last = (self.length, -1) if self.side_by_side else tile.row_shape
-        return jax.tree.map(lambda array: array.reshape(*array.shape[:-1], *last), flat)
 
 
 def refusal(operands: Any, options: Any) -> str | None:
@@ -90,7 +55,7 @@ def plan(grid: RowGrid, dtype: DType, capacity: Capacity, group: int | None = No
     # Short tiles for few rows spread them over the chip.
     filling = math.prod(grid.extents) * row_threads // (THREADS * capacity.wanted_blocks)
     rows_per_thread = min(rows_per_thread, floor_power_of_two(filling))
-    height = min(THREADS // row_threads * rows_per_thread, _available_rows(grid))
+    height = min(THREADS // row_threads * rows_per_thread, grid.most_height)
     return RowTile(length, run, row_threads, height, group=group)
 
 
@@ -120,21 +85,21 @@ def _shared(whole: RowTile, capacity: Capacity) -> RowTile:
 def _side_by_side(grid: RowGrid, dtype: DType, capacity: Capacity) -> RowTile:
     """A tile is a cache line wide, or half of one if a block or a team then holds whole rows."""
     line = LINE_BYTES // dtype.itemsize
-    wide = across_rows(grid, dtype, max(line, floor_power_of_two(SHARE_ELEMENTS // grid.length)))
-    if math.prod(wide.shape) <= MOST_SIDE_BY_SIDE:
+    wide = _across_rows(grid, dtype, max(line, floor_power_of_two(SHARE_ELEMENTS // grid.length)))
+    if math.prod(wide.shape[1:]) <= MOST_SIDE_BY_SIDE:
         return wide
-    narrow = across_rows(grid, dtype, line // 2)
-    if math.prod(narrow.shape) <= MOST_SIDE_BY_SIDE:
+    narrow = _across_rows(grid, dtype, line // 2)
+    if math.prod(narrow.shape[1:]) <= MOST_SIDE_BY_SIDE:
         return narrow
-    if math.prod(narrow.shape) <= 2 * MOST_SIDE_BY_SIDE:
-        return dataclasses.replace(narrow, team_size=2)
+    if math.prod(narrow.shape[1:]) <= 2 * MOST_SIDE_BY_SIDE:
+        return dataclasses.replace(narrow, team_size=_count(narrow, 2))
     in_team = _shared(narrow, capacity)
     if in_team.parts == 1:
         return in_team
-    return in_parts(across_rows(grid, dtype, 2 * line), SHARE_ELEMENTS)
+    return in_parts(_across_rows(grid, dtype, 2 * line), SHARE_ELEMENTS)
 
 
-def across_rows(grid: RowGrid, dtype: DType, most: int) -> RowTile:
+def _across_rows(grid: RowGrid, dtype: DType, most: int) -> RowTile:
     """Up to `most` of the rows that lie side by side, in tiles that overlap little."""
     length, stride = grid.length, grid.extents[-1]
     width = min(most, floor_power_of_two(stride))
@@ -151,21 +116,17 @@ def across_rows(grid: RowGrid, dtype: DType, most: int) -> RowTile:
         while 3 * round_up(stride, across * run) > 4 * stride:
             across //= 2
     elements = length * round_up(width, across * run)
+    # Small slabs get more threads, as their time is mostly latency.
     each = 8 if elements <= 128 else 16 if elements <= 256 else 40
     threads = ceil_power_of_two(ceil_div(elements, across * each))
     threads = min(threads, THREADS // across, floor_power_of_two(length))
-    height = min(THREADS // (across * threads), _available_rows(grid))
+    room = floor_power_of_two(MOST_SIDE_BY_SIDE // elements)
+    height = min(THREADS // (across * threads), room, grid.most_height)
     return RowTile(length, run, threads, height, width, across)
 
 
 def tall(grid: RowGrid, dtype: DType) -> RowTile:
     """For a part of rows whose sums are known. Each thread takes the same columns of all rows."""
     run = widest_run(grid.length, dtype)
-    height = min(SHARE_ELEMENTS // (THREADS * max(run, 4)), _available_rows(grid))
+    height = min(SHARE_ELEMENTS // (THREADS * max(run, 4)), grid.most_height)
     return in_parts(RowTile(grid.length, run, THREADS, height), SHARE_ELEMENTS)
-
-
-def _available_rows(grid: RowGrid) -> int:
-    # Offsets within a tile are 32-bit.
-    reach = (INT32_LIMIT - 1) // (math.prod(grid.extents[grid.axis + 1 :]) * grid.length)
-    return floor_power_of_two(min(grid.extents[grid.axis], reach))
