@@ -29,7 +29,7 @@ def drawback(operands: Operands, options: Options) -> str | None:
     vectors, terms = batches.vector_count(operands), operands.x.shape[-1]
     # In these two cases a block has little to do, and XLA's sums are short enough for the bound.
     matrices = math.prod(operands.a.shape[:-2])
-    if vectors == 1 and matrices >= 128 and operands.a.size <= 2**13 * matrices:
+    if vectors == 1 and matrices >= 256 and operands.a.size <= 2**13 * matrices:
         return "XLA is faster for many small matrices"
     is_short = terms < (96 if options.transpose else 256)
     if vectors > 1 and is_short and operands.a.dtype == operands.x.dtype:

@@ -114,10 +114,9 @@ def _down_columns(problem: Problem) -> Plan:
     widest = THREADS * max(run, floor_power_of_two(16 // problem.vectors))
     if problem.terms < 16 and problem.outputs >= THREADS * run:
         # There are too few rows to go round.
-        threads, width = (
-            THREADS,
-            min(widest, 4 * THREADS * run, floor_power_of_two(problem.outputs)),
-        )
+        filling = problem.matrices * problem.outputs // (4 * target_chip().multiprocessors)
+        most = min(widest, 4 * THREADS * run, floor_power_of_two(min(problem.outputs, filling)))
+        threads, width = THREADS, max(THREADS * run, most)
     elif is_misaligned and problem.terms >= 256 and problem.outputs >= 16 * THREADS:
         # Wide tiles split fewer of the memory's bursts.
         threads, width = (
