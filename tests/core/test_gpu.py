@@ -38,7 +38,9 @@ def test_rms_norm_at_full_size(run, shape):
 @pytest.mark.parametrize("implementation", ["pallas"])
 @pytest.mark.parametrize("trans", "NT")
 @pytest.mark.parametrize("vectors", [1, 3, 8, 11, 16])
-@pytest.mark.parametrize("shape", [(2056, 4160), (2011, 3001), (40000, 72), (640, 18240)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2056, 4160), (2011, 3001), (40000, 72), (640, 18240), (63, 131071)], ids=str
+)
 def test_gemv_at_full_size(run, shape, vectors, trans):
     # Terms of one sign make the tensor cores' truncation add up.
     a = abs(normal(0, shape, "float16"))

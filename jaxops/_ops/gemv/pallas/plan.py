@@ -1,5 +1,6 @@
 """Chooses how to multiply, the tile sizes, and how many blocks share a contraction."""
 
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -92,9 +93,12 @@ def _along_rows(problem: Problem) -> Plan:
     product = ScalarProduct(False, *deal_axes(row_threads, threads, run=run))
     held = loads * ceil_div(run * problem.a_dtype.itemsize, 4) * (repeats + problem.vectors)
     registers = held + problem.vectors * repeats * run
-    return share_terms(
-        problem, Plan(product, row_threads * repeats, threads * run * loads), registers
-    )
+    alone = Plan(product, row_threads * repeats, threads * run * loads)
+    shared = share_terms(problem, alone, registers)
+    if is_long and shared != alone and problem.size_in_bytes > 2**23:
+        # Blocks of one step each were up to 10% faster than those that the model picks.
+        return dataclasses.replace(alone, splits=steps)
+    return shared
 
 
 def _down_columns(problem: Problem) -> Plan:
