@@ -22,14 +22,15 @@ struct Finisher {
   }
 
   JAXOPS_INLINE void operator()(int64_t output, float product) const {
-    StoreElement(result_format, result, output, Combine(product, [&] { return LoadElement(y_format, y, output); }));
+    StoreElement(result_format, result, output,
+                 Combine(product, [&] { return LoadElement(y_format, y, output); }));
   }
 };
 
 struct GemvCall {
-  Array a;  // [*batch, stack, rows, columns]
+  Array a;                                 // [*batch, stack, rows, columns]
   Array x, y, alpha, beta, index, result;  // [*batch, vectors, length]
-  Array partials;  // [splits, *batch, vectors, outputs], on the GPU
+  Array partials;                          // [splits, *batch, vectors, outputs], on the GPU
   BlockScales scales;
   bool transpose;
 
@@ -44,9 +45,11 @@ struct GemvCall {
     if (!stacks) return 0;
     const int64_t size = stacks.Size(-3);
     int64_t position = 0;
-    if (index) position = static_cast<const int32_t*>(index.data)[index.Follow(result, BatchRank(), entry)];
+    if (index)
+      position = static_cast<const int32_t*>(index.data)[index.Follow(result, BatchRank(), entry)];
     position = position < 0 ? position + size : position;
-    return stacks.Follow(result, BatchRank(), entry) * size + (position < 0 ? 0 : Min(position, size - 1));
+    return stacks.Follow(result, BatchRank(), entry) * size +
+           (position < 0 ? 0 : Min(position, size - 1));
   }
 
   JAXOPS_INLINE Finisher FinisherOf(int64_t entry, int vector) const {
@@ -54,7 +57,8 @@ struct GemvCall {
     const auto factor = [&](const Array& factors) {
       return factors ? LoadElement(factors.format, factors.Row(result, row), 0) : 1;
     };
-    return {factor(alpha), factor(beta), y.Row(result, row), result.At(row * Outputs()), y.format, result.format};
+    return {factor(alpha), factor(beta), y.Row(result, row), result.At(row * Outputs()),
+            y.format,      result.format};
   }
 };
 
@@ -73,8 +77,8 @@ struct InverseRms {
 // With a `stride`, that many rows are interleaved, and share the weight and the bias.
 struct NormCall {
   Array x, residual, y, sum;  // [*rows, length * stride]
-  Array weight, bias;  // [*rows, length]
-  Array scales;  // [*rows, groups]
+  Array weight, bias;         // [*rows, length]
+  Array scales;               // [*rows, groups]
   bool normalise;
   float eps, weight_offset;
   int64_t stride;
@@ -84,7 +88,7 @@ struct NormCall {
 };
 
 struct NormBackwardCall {
-  Array x, dy, dsum, dx[2];  // [*rows, length * stride]
+  Array x, dy, dsum, dx[2];      // [*rows, length * stride]
   Array weight, dweight, dbias;  // [*rows, length], with size 1 along the axes that are summed.
   float eps, weight_offset;
   int64_t stride;
@@ -99,7 +103,7 @@ struct EncodeCall {
 
 struct AllcloseCall {
   Array a, b, rtol, atol;  // [*batch, length or 1]
-  Array verdicts;  // [*batch, 1]
+  Array verdicts;          // [*batch, 1]
   bool equal_nan;
 };
 

@@ -71,12 +71,15 @@ class Checked {
   Checked& Broadcasts(const Array& whole, int axes, std::initializer_list<int64_t> last) {
     That(array_.rank == axes + static_cast<int>(last.size()), "have another rank");
     for (int axis = 0; axis < axes; ++axis) {
-      That(array_.sizes[axis] == 1 || array_.sizes[axis] == whole.sizes[axis], "broadcast to the result");
+      That(array_.sizes[axis] == 1 || array_.sizes[axis] == whole.sizes[axis],
+           "broadcast to the result");
     }
     return That(std::equal(last.begin(), last.end(), array_.sizes + axes), "have other last sizes");
   }
 
-  Checked& RowsOf(const Array& whole, int64_t length) { return Broadcasts(whole, whole.rank - 1, {length}); }
+  Checked& RowsOf(const Array& whole, int64_t length) {
+    return Broadcasts(whole, whole.rank - 1, {length});
+  }
 
   Checked& EveryRowOf(const Array& whole, int64_t length) {
     RowsOf(whole, length);
@@ -119,8 +122,9 @@ int64_t CheckStride(int64_t stride, const Array& whole) {
 
 }  // namespace
 
-GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, Out result, Out partials,
-                   bool transpose, std::string_view code_type, int64_t block_rows, int64_t block_columns) {
+GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, Out result,
+                   Out partials, bool transpose, std::string_view code_type, int64_t block_rows,
+                   int64_t block_columns) {
   GemvCall call;
   call.transpose = transpose;
   const Array& whole = call.result = Checked("the result", *result).Present(2).Float();
@@ -132,20 +136,23 @@ GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, Out 
   const int64_t terms = vectors.Present(2).Size(-1);
   call.x = vectors.Float().Broadcasts(whole, batch_rank, {call.Vectors(), terms});
   call.a = stack.Present(3).FloatOrCodes(code_type).Broadcasts(
-      whole, batch_rank, {stack.Size(-3), transpose ? terms : outputs, transpose ? outputs : terms});
+      whole, batch_rank,
+      {stack.Size(-3), transpose ? terms : outputs, transpose ? outputs : terms});
   call.y = Checked("y", y).Float().RowsOf(whole, outputs);
   call.alpha = Checked("alpha", alpha).Float().RowsOf(whole, 1);
   call.beta = Checked("beta", beta).Float().RowsOf(whole, 1);
   call.index = Checked("index", index).OneOf({Format::kS32}).Broadcasts(whole, batch_rank, {1, 1});
   call.scales = CheckScales(scale, whole, batch_rank, call.a, block_rows, block_columns);
   const Array& sums = call.partials = Checked("the partial sums", *partials).OneOf({Format::kF32});
-  Require(!sums || (sums.rank == whole.rank + 1 && std::equal(whole.sizes, whole.sizes + whole.rank, sums.sizes + 1)),
+  Require(!sums || (sums.rank == whole.rank + 1 &&
+                    std::equal(whole.sizes, whole.sizes + whole.rank, sums.sizes + 1)),
           "the partial sums", "be a stack of results");
   return call;
 }
 
-NormCall CheckNorm(In x, In residual, In weight, In bias, Out y, Out scales, Out sum, bool normalise,
-                   float eps, float weight_offset, int64_t stride, std::string_view code_type) {
+NormCall CheckNorm(In x, In residual, In weight, In bias, Out y, Out scales, Out sum,
+                   bool normalise, float eps, float weight_offset, int64_t stride,
+                   std::string_view code_type) {
   NormCall call;
   call.normalise = normalise, call.eps = eps, call.weight_offset = weight_offset;
   const Array& whole = call.y = Checked("y", *y).Present(1).FloatOrCodes(code_type);
@@ -165,8 +172,9 @@ NormCall CheckNorm(In x, In residual, In weight, In bias, Out y, Out scales, Out
   return call;
 }
 
-NormBackwardCall CheckNormBackward(In x, In weight, In dy, In dsum, Out dx, Out other_dx, Out dweight,
-                                   Out dbias, float eps, float weight_offset, int64_t stride) {
+NormBackwardCall CheckNormBackward(In x, In weight, In dy, In dsum, Out dx, Out other_dx,
+                                   Out dweight, Out dbias, float eps, float weight_offset,
+                                   int64_t stride) {
   NormBackwardCall call;
   call.eps = eps, call.weight_offset = weight_offset;
   const Array& whole = call.dy = Checked("dy", dy).Present(1).Float();
@@ -189,7 +197,8 @@ EncodeCall CheckEncode(In x, In scale, Out codes, std::string_view code_type, in
   EncodeCall call;
   const Array& whole = call.codes = Checked("the codes", *codes).Present(2).FloatOrCodes(code_type);
   Require(IsFp8(whole.format), "the codes", "be fp8");
-  call.x = Checked("x", x).Present().Float().Broadcasts(whole, whole.rank - 2, {whole.Size(-2), whole.Size(-1)});
+  call.x = Checked("x", x).Present().Float().Broadcasts(whole, whole.rank - 2,
+                                                        {whole.Size(-2), whole.Size(-1)});
   call.scales = CheckScales(scale, whole, whole.rank - 2, whole, block_rows, block_columns);
   Require(!!call.scales.grid, "scale", "have elements");
   return call;
@@ -198,7 +207,8 @@ EncodeCall CheckEncode(In x, In scale, Out codes, std::string_view code_type, in
 AllcloseCall CheckAllclose(In a, In b, In rtol, In atol, Out verdicts, bool equal_nan) {
   AllcloseCall call;
   call.equal_nan = equal_nan;
-  const Array& whole = call.verdicts = Checked("the verdicts", *verdicts).Present(1).OneOf({Format::kBool});
+  const Array& whole = call.verdicts =
+      Checked("the verdicts", *verdicts).Present(1).OneOf({Format::kBool});
   Require(whole.Size(-1) == 1, "the verdicts", "end in an axis of size 1");
   Checked operands[] = {{"a", a}, {"b", b}, {"rtol", rtol}, {"atol", atol}};
   int64_t length = 1;

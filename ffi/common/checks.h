@@ -14,12 +14,15 @@ using In = ffi::AnyBuffer;
 using Out = ffi::Result<ffi::AnyBuffer>;
 
 // An empty buffer stands for an absent operand. Each throws std::invalid_argument.
-GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, Out result, Out partials,
-                   bool transpose, std::string_view code_type, int64_t block_rows, int64_t block_columns);
-NormCall CheckNorm(In x, In residual, In weight, In bias, Out y, Out scales, Out sum, bool normalise,
-                   float eps, float weight_offset, int64_t stride, std::string_view code_type);
-NormBackwardCall CheckNormBackward(In x, In weight, In dy, In dsum, Out dx, Out other_dx, Out dweight,
-                                   Out dbias, float eps, float weight_offset, int64_t stride);
+GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, Out result,
+                   Out partials, bool transpose, std::string_view code_type, int64_t block_rows,
+                   int64_t block_columns);
+NormCall CheckNorm(In x, In residual, In weight, In bias, Out y, Out scales, Out sum,
+                   bool normalise, float eps, float weight_offset, int64_t stride,
+                   std::string_view code_type);
+NormBackwardCall CheckNormBackward(In x, In weight, In dy, In dsum, Out dx, Out other_dx,
+                                   Out dweight, Out dbias, float eps, float weight_offset,
+                                   int64_t stride);
 EncodeCall CheckEncode(In x, In scale, Out codes, std::string_view code_type, int64_t block_rows,
                        int64_t block_columns);
 AllcloseCall CheckAllclose(In a, In b, In rtol, In atol, Out verdicts, bool equal_nan);

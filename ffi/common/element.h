@@ -13,10 +13,24 @@
 
 namespace jaxops {
 
-enum class Format { kF32, kBF16, kF16, kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kBytes, kS32, kBool, kOther };
+enum class Format {
+  kF32,
+  kBF16,
+  kF16,
+  kE4M3FN,
+  kE5M2,
+  kE4M3FNUZ,
+  kE5M2FNUZ,
+  kBytes,
+  kS32,
+  kBool,
+  kOther
+};
 
 JAXOPS_INLINE constexpr bool IsFloat(Format format) { return format <= Format::kE5M2FNUZ; }
-JAXOPS_INLINE constexpr bool IsFp8(Format format) { return IsFloat(format) && format >= Format::kE4M3FN; }
+JAXOPS_INLINE constexpr bool IsFp8(Format format) {
+  return IsFloat(format) && format >= Format::kE4M3FN;
+}
 JAXOPS_INLINE constexpr int SizeOf(Format format) {
   if (format == Format::kF32 || format == Format::kS32) return 4;
   return format == Format::kBF16 || format == Format::kF16 ? 2 : 1;
@@ -98,9 +112,12 @@ JAXOPS_INLINE Word Fp8NumberToHalfBits(Word code) {
 template <Format format, typename Word, typename Ones>
 JAXOPS_INLINE Word Fp8NanFlags(Word codes, Ones ones) {
   const Ones sevens = ones * 0x7f;
-  if constexpr (format == Format::kE5M2) return Word();
-  else if constexpr (format == Format::kE4M3FN) return (codes & sevens) + ones;
-  else return codes & ~((codes & sevens) + sevens);
+  if constexpr (format == Format::kE5M2)
+    return Word();
+  else if constexpr (format == Format::kE4M3FN)
+    return (codes & sevens) + ones;
+  else
+    return codes & ~((codes & sevens) + sevens);
 }
 
 // Turns fp8 codes, sign-extended to 16-bit lanes, into float16 bits. NaN stays NaN.
@@ -140,7 +157,8 @@ JAXOPS_INLINE Bits Encode(Float value) {
     constexpr int kDropped = 23 - Traits::kMantissaBits;
     constexpr uint32_t kSmallestNormal = (128u - Traits::kBias) << 23;
     const Bits bounded = size < Traits::kCeiling ? size : Bits() + Traits::kCeiling;
-    const Bits power = (bounded < kSmallestNormal ? Bits() + kSmallestNormal : bounded) & 0x7f800000u;
+    const Bits power =
+        (bounded < kSmallestNormal ? Bits() + kSmallestNormal : bounded) & 0x7f800000u;
     // Adding a number whose gap is the format's gap at this size rounds to it, and counts the gaps.
     const Bits rounder = power + (kDropped << 23);
     const Bits gaps = BitCast<Bits>(BitCast<Float>(bounded) + BitCast<Float>(rounder)) - rounder;
@@ -170,7 +188,8 @@ JAXOPS_INLINE float LoadElement(Format format, const void* data, int64_t at) {
 }
 
 JAXOPS_INLINE void StoreElement(Format format, void* data, int64_t at, float value) {
-  const uint32_t bits = WithFloatFormat(format, [=](auto tag) { return Encode<tag.value, uint32_t>(value); });
+  const uint32_t bits =
+      WithFloatFormat(format, [=](auto tag) { return Encode<tag.value, uint32_t>(value); });
   switch (SizeOf(format)) {
     case 4: static_cast<float*>(data)[at] = value; break;
     case 2: static_cast<uint16_t*>(data)[at] = bits; break;

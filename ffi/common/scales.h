@@ -14,7 +14,8 @@ JAXOPS_INLINE float LoadScale(const Array& scales, int64_t at) {
   return BitCast<float>(code << 23 | (code == 0 || code == 255 ? 1u << 22 : 0));
 }
 
-// Stores the scale that maps a block's largest finite size to the largest fp8 value, and returns it.
+// Stores the scale that maps a block's largest finite size to the largest fp8 value, and returns
+// it.
 JAXOPS_INLINE float StoreScaleFor(float largest_size, Format fp8, const Array& scales, int64_t at) {
   const float largest = LargestFinite(fp8);
   if (scales.format == Format::kF32) {
@@ -22,7 +23,8 @@ JAXOPS_INLINE float StoreScaleFor(float largest_size, Format fp8, const Array& s
     return static_cast<float*>(scales.data)[at] = scale;
   }
   // The difference of the bits is the quotient's exponent, rounded up without any error.
-  const int exponent = (BitCast<int32_t>(largest_size) - BitCast<int32_t>(largest) + 0x7fffff) >> 23;
+  const int exponent =
+      (BitCast<int32_t>(largest_size) - BitCast<int32_t>(largest) + 0x7fffff) >> 23;
   const uint32_t code = 127 + (largest_size == 0 ? 0 : exponent < -126 ? -126 : exponent);
   static_cast<uint8_t*>(scales.data)[at] = code;
   return BitCast<float>(code << 23);

@@ -14,7 +14,8 @@ void EncodeBlocks(const Workers& workers, const EncodeCall& call) {
     const int64_t row = task / strips, end = Min(width, (task % strips + 1) * kTaskColumns);
     const Stream<kAny> x{call.x.Row(call.codes, row), call.x.format};
     const Stream<kAny> codes{call.codes.At(row * width), call.codes.format};
-    const int64_t first_scale = scales.RowStart(scales.grid.Follow(call.codes, batch_rank, row / height), row % height);
+    const int64_t first_scale =
+        scales.RowStart(scales.grid.Follow(call.codes, batch_rank, row / height), row % height);
     int64_t begin = task % strips * kTaskColumns;
     if (scales.block_columns == 1 && scales.grid.format == Format::kF32) {
       const FloatStream each{scales.grid.At(first_scale)};
@@ -25,7 +26,9 @@ void EncodeBlocks(const Workers& workers, const EncodeCall& call) {
     for (int64_t block = begin / scales.block_columns; begin < end; ++block) {
       const int64_t stop = Min(end, (block + 1) * scales.block_columns);
       const float scale = LoadScale(scales.grid, first_scale + block);
-      ForEachVector(begin, stop, [&](int64_t at, auto lanes) { codes.Store(at, lanes, x.Load(at, lanes) / scale); });
+      ForEachVector(begin, stop, [&](int64_t at, auto lanes) {
+        codes.Store(at, lanes, x.Load(at, lanes) / scale);
+      });
       begin = stop;
     }
   });

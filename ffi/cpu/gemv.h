@@ -58,7 +58,8 @@ struct Matrix {
         entry(entry),
         columns(call.a.Size(-1)),
         scale_matrix(call.Pick(call.scales.grid, entry)),
-        a(static_cast<const char*>(call.a.At(call.Pick(call.a, entry) * call.a.Size(-2) * columns))),
+        a(static_cast<const char*>(
+            call.a.At(call.Pick(call.a, entry) * call.a.Size(-2) * columns))),
         x(static_cast<const float*>(call.x.Row(call.result, entry * call.Vectors()))) {}
 
   template <Format kFormat>
@@ -68,7 +69,8 @@ struct Matrix {
 };
 
 inline int64_t MatrixBytes(const GemvCall& call) {
-  return call.Matrices() * call.Outputs() * call.Terms() * std::max(SizeOf(call.a.format), call.Vectors());
+  return call.Matrices() * call.Outputs() * call.Terms() *
+         std::max(SizeOf(call.a.format), call.Vectors());
 }
 
 }  // namespace jaxops

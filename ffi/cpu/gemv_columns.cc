@@ -1,4 +1,5 @@
-// Transposed gemv: adds a few rows at a time, each times its factor, to a panel of sums in the cache.
+// Transposed gemv: adds a few rows at a time, each times its factor, to a panel of sums in the
+// cache.
 #include <vector>
 
 #include "cpu/gemv.h"
@@ -20,8 +21,9 @@ struct Range {
 
 // Adds `rows[r][column] * factors[vector][r]` to `sums[vector * stride + column]`.
 template <Format kFormat, int kKnownVectors>
-JAXOPS_INLINE void AddRows(const char* const* rows, const float (*factors)[kRows], int given_vectors,
-                           Range columns, int64_t ahead, float* __restrict sums, int64_t stride) {
+JAXOPS_INLINE void AddRows(const char* const* rows, const float (*factors)[kRows],
+                           int given_vectors, Range columns, int64_t ahead, float* __restrict sums,
+                           int64_t stride) {
   const int vectors = kKnownVectors ? kKnownVectors : given_vectors;
   const auto add = [&](int64_t at, auto load, auto update) __attribute__((always_inline)) {
     Pair values[kRows];
@@ -45,11 +47,14 @@ JAXOPS_INLINE void AddRows(const char* const* rows, const float (*factors)[kRows
     add(at, [](const char* from) { return LoadPair<kFormat>(from); }, add_to);
   }
   if (const int64_t count = columns.end - at) {
-    add(at, [=](const char* from) { return LoadPartOfPair<kFormat>(from, count); }, [=](float* to, Pair sum) {
-      const Mask lane = LaneNumbers();
-      // The missing lanes may hold NaN, from zero times an infinite factor.
-      add_to(to, {lane < int(count) ? sum.low : Floats(), lane < int(count) - kWidth ? sum.high : Floats()});
-    });
+    add(
+        at, [=](const char* from) { return LoadPartOfPair<kFormat>(from, count); },
+        [=](float* to, Pair sum) {
+          const Mask lane = LaneNumbers();
+          // The missing lanes may hold NaN, from zero times an infinite factor.
+          add_to(to, {lane < int(count) ? sum.low : Floats(),
+                      lane < int(count) - kWidth ? sum.high : Floats()});
+        });
   }
 }
 
@@ -69,7 +74,8 @@ void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, doubl
 
   // The rows of a step lie apart, since a core reads several streams faster than one.
   const int64_t stride = CeilDiv(range.end - range.begin, kRows), stop = range.begin + stride;
-  const int64_t ahead = std::max<int64_t>(kBytesAhead, width < matrix.columns ? matrix.columns * SizeOf(kFormat) : 0);
+  const int64_t ahead =
+      std::max<int64_t>(kBytesAhead, width < matrix.columns ? matrix.columns * SizeOf(kFormat) : 0);
   for (int64_t first = range.begin; first < stop; first += kChainSteps) {
     std::fill_n(sums, vectors * padded + kPairWidth, 0);
     for (int64_t row = first; row < Min(stop, first + kChainSteps); ++row) {
@@ -77,15 +83,18 @@ void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, doubl
       const char* rows[kRows];
       int64_t first_scale[kRows] = {};
       for (int r = 0; r < kRows; ++r) {
-        rows[r] = is_present(r) ? matrix.Row<kFormat>(row + r * stride) + panel.begin * SizeOf(kFormat)
-                                : reinterpret_cast<const char*>(kZeros);
-        if (scaled && is_present(r)) first_scale[r] = scales.RowStart(matrix.scale_matrix, row + r * stride);
+        rows[r] = is_present(r)
+                      ? matrix.Row<kFormat>(row + r * stride) + panel.begin * SizeOf(kFormat)
+                      : reinterpret_cast<const char*>(kZeros);
+        if (scaled && is_present(r))
+          first_scale[r] = scales.RowStart(matrix.scale_matrix, row + r * stride);
       }
       for (int64_t begin = 0, number = first_block; begin < width; ++number) {
         const int64_t end = Min(width, (number + 1) * block - panel.begin);
         float factors[kKnownVectors ? kKnownVectors : kMostVectors][kRows];
         for (int r = 0; r < kRows; ++r) {
-          const float scale = scaled && is_present(r) ? LoadScale(scales.grid, first_scale[r] + number) : 1;
+          const float scale =
+              scaled && is_present(r) ? LoadScale(scales.grid, first_scale[r] + number) : 1;
           for (int v = 0; v < (kKnownVectors ? kKnownVectors : vectors); ++v) {
             factors[v][r] = is_present(r) ? matrix.x[v * terms + row + r * stride] * scale : 0;
           }
@@ -113,7 +122,8 @@ void FinishPanel(const Matrix& matrix, bool scaled, float unit, Range panel, con
       std::transform(totals, totals + width, products, [=](double total) { return total * unit; });
     }
     const Finisher finisher = call.FinisherOf(matrix.entry, v);
-    const Stream<kAny> y{finisher.y, finisher.y_format}, result{finisher.result, finisher.result_format};
+    const Stream<kAny> y{finisher.y, finisher.y_format},
+        result{finisher.result, finisher.result_format};
     ForEachVector(panel.begin, panel.end, [&](int64_t at, auto lanes) {
       const Floats product = FloatStream{products}.Load(at - panel.begin, lanes);
       result.Store(at, lanes, finisher.Combine(product, [&] { return y.Load(at, lanes); }));
@@ -130,10 +140,12 @@ void GemvDownColumns(const Workers& workers, const GemvCall& call) {
   const int64_t width = CeilDiv(CeilDiv(outputs, CeilDiv(outputs, most_width)), 128) * 128;
   const int64_t panels = call.Matrices() * CeilDiv(outputs, width);
   // The cuts depend on the shape alone, so the number of threads changes no bit.
-  const int64_t task_rows = CeilDiv(CeilDiv(terms, CeilDiv(kWantedTasks, panels)), kChainRows) * kChainRows;
+  const int64_t task_rows =
+      CeilDiv(CeilDiv(terms, CeilDiv(kWantedTasks, panels)), kChainRows) * kChainRows;
   const int64_t parts = CeilDiv(terms, task_rows);
   const bool scales_rows = call.scales.grid && call.scales.grid.Size(-2) > 1;
-  const std::unique_ptr<double[]> partials(new double[parts > 1 ? panels * parts * vectors * width : 0]);
+  const std::unique_ptr<double[]> partials(
+      new double[parts > 1 ? panels * parts * vectors * width : 0]);
 
   const auto columns_of = [&](int64_t panel) {
     const int64_t begin = panel % CeilDiv(outputs, width) * width;
@@ -150,7 +162,8 @@ void GemvDownColumns(const Workers& workers, const GemvCall& call) {
       double own[kPanelSums];
       double* const totals = parts > 1 ? partials.get() + task * vectors * width : own;
       const Range rows{begin, Min(terms, begin + task_rows)};
-      sum_panel(Matrix(call, panel / CeilDiv(outputs, width)), scales_rows, rows, columns_of(panel), totals);
+      sum_panel(Matrix(call, panel / CeilDiv(outputs, width)), scales_rows, rows, columns_of(panel),
+                totals);
       if (parts == 1) finish(panel, totals);
     });
     if (parts == 1) return;
@@ -158,7 +171,8 @@ void GemvDownColumns(const Workers& workers, const GemvCall& call) {
       double* const totals = partials.get() + panel * parts * vectors * width;
       const int64_t count = vectors * (columns_of(panel).end - columns_of(panel).begin);
       for (int64_t part = 1; part < parts; ++part) {
-        std::transform(totals, totals + count, totals + part * vectors * width, totals, std::plus<>());
+        std::transform(totals, totals + count, totals + part * vectors * width, totals,
+                       std::plus<>());
       }
       finish(panel, totals);
     });

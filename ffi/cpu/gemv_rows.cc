@@ -32,7 +32,8 @@ void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile, i
     rows[r] = matrix.Row<kFormat>(row);
     if (scaled) first_scale[r] = call.scales.RowStart(matrix.scale_matrix, row);
   }
-  for (int v = 0; v < kVectors; ++v) vectors[v] = x + Min(first_vector + v, call.Vectors() - 1) * terms;
+  for (int v = 0; v < kVectors; ++v)
+    vectors[v] = x + Min(first_vector + v, call.Vectors() - 1) * terms;
 
   double totals[kRows][kVectors] = {};
   for (int64_t at = 0, block_number = 0, block_end = block; at < terms;) {
@@ -52,7 +53,8 @@ void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile, i
       };
       const int64_t end = Min(Min(terms, block_end), at + kSegment);
       for (; at + kPairWidth <= end; at += kPairWidth) {
-        for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows[r] + at * SizeOf(kFormat) + kBytesAhead);
+        for (int r = 0; r < kRows; ++r)
+          __builtin_prefetch(rows[r] + at * SizeOf(kFormat) + kBytesAhead);
         add([](const char* from) { return LoadPair<kFormat>(from); },
             [](const char* from) { return LoadPair<Format::kF32>(from); });
       }
@@ -86,7 +88,8 @@ void DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
   const GemvCall& call = matrix.call;
   const BlockScales& scales = call.scales;
   // Scales that belong to columns go on the vectors, once for all these rows.
-  const bool by_column = scales.grid && scales.grid.Size(-2) == 1 && scales.block_columns < kPairWidth;
+  const bool by_column =
+      scales.grid && scales.grid.Size(-2) == 1 && scales.block_columns < kPairWidth;
   std::vector<float> scaled_x(by_column ? call.Vectors() * matrix.columns : 0);
   for (size_t at = 0; at < scaled_x.size(); ++at) {
     scaled_x[at] = matrix.x[at] * scales.At(matrix.scale_matrix, 0, at % matrix.columns);
@@ -94,7 +97,8 @@ void DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
   const float* const x = by_column ? scaled_x.data() : matrix.x;
   const bool scaled = IsFp8(kFormat) && scales.grid && !by_column;
   Finisher finishers[kMostVectors];
-  for (int vector = 0; vector < call.Vectors(); ++vector) finishers[vector] = call.FinisherOf(matrix.entry, vector);
+  for (int vector = 0; vector < call.Vectors(); ++vector)
+    finishers[vector] = call.FinisherOf(matrix.entry, vector);
   const int64_t stride = CeilDiv(end - begin, kRows);
   for (int64_t row = begin; row < begin + stride; ++row) {
     for (int vector = 0; vector < call.Vectors(); vector += kVectors) {
@@ -108,7 +112,8 @@ void DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
 void GemvAlongRows(const Workers& workers, const GemvCall& call) {
   const bool rescales_x = call.scales.grid && call.scales.block_columns < kPairWidth;
   const int64_t step_bytes = kRowsInStep * call.Terms() * SizeOf(call.a.format);
-  const int64_t task_rows = kRowsInStep * std::max<int64_t>(rescales_x ? 64 : 1, kTaskBytes / step_bytes);
+  const int64_t task_rows =
+      kRowsInStep * std::max<int64_t>(rescales_x ? 64 : 1, kTaskBytes / step_bytes);
   const int64_t parts = CeilDiv(call.Outputs(), task_rows);
   WithFloatFormat(call.a.format, [&](auto tag) {
     constexpr int kRowsOfFour = kWidth == 16 ? 4 : 2;

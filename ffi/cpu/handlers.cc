@@ -18,14 +18,17 @@ using Pool = ffi::ThreadPool;
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_gemv, Handle(CheckGemv, OnPool<GemvCall, Gemv>), BindGemv<Pool>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_rms_norm, Handle(CheckNorm, OnPool<NormCall, Norm>), BindNorm<Pool>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_gemv, Handle(CheckGemv, OnPool<GemvCall, Gemv>),
+                              BindGemv<Pool>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_rms_norm, Handle(CheckNorm, OnPool<NormCall, Norm>),
+                              BindNorm<Pool>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_rms_norm_backward,
                               Handle(CheckNormBackward, OnPool<NormBackwardCall, NormBackward>),
                               WithNormSettings(Bind<Pool, 4, 4>()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_encode, Handle(CheckEncode, OnPool<EncodeCall, EncodeBlocks>),
                               BindEncode<Pool>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_allclose, Handle(CheckAllclose, OnPool<AllcloseCall, Allclose>),
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_allclose,
+                              Handle(CheckAllclose, OnPool<AllcloseCall, Allclose>),
                               (Bind<Pool, 4, 1>().Attr<bool>("equal_nan")));
 
 extern "C" int jaxops_ffi_version() { return XLA_FFI_API_MAJOR * 1000 + XLA_FFI_API_MINOR; }

@@ -30,12 +30,16 @@ void Quantize(const NormCall& call, const RowWalk& walk, int64_t row, Value valu
   for (int64_t group = 0; group < groups; ++group) {
     const int64_t first = group * size;
     const float largest = group_walk.Reduce(
-        [=](int64_t begin, int64_t end) { return LargestFiniteSize(first + begin, first + end, value); },
+        [=](int64_t begin, int64_t end) {
+          return LargestFiniteSize(first + begin, first + end, value);
+        },
         [](double a, double b) { return std::max(a, b); });
-    const float inverse = 1 / StoreScaleFor(largest, codes.format, call.scales, row * groups + group);
+    const float inverse =
+        1 / StoreScaleFor(largest, codes.format, call.scales, row * groups + group);
     group_walk.ForEachChunk([=](int64_t begin, int64_t end) {
-      ForEachVector(first + begin, first + end,
-                    [=](int64_t at, auto lanes) { codes.Store(at, lanes, value(at, lanes) * inverse); });
+      ForEachVector(first + begin, first + end, [=](int64_t at, auto lanes) {
+        codes.Store(at, lanes, value(at, lanes) * inverse);
+      });
     });
   }
 }
@@ -83,20 +87,25 @@ void Norm(const Workers& workers, const NormCall& given) {
   const Widened weight(given.weight, given.weight_offset), bias(given.bias);
   NormCall call = given;
   call.weight = weight.array, call.bias = bias.array;
-  const int64_t length = call.Length(), strips = Strip::Count(call.stride), width = Strip::Width(call.stride);
+  const int64_t length = call.Length(), strips = Strip::Count(call.stride),
+                width = Strip::Width(call.stride);
   const int64_t count = call.Rows() * strips, in_task = CeilDiv(kTaskElements, length * width);
   const Workers alone;
   const bool within_rows = SharesWithinRows(count, {alone, length, width});
   const RowWalk walk{within_rows ? workers : alone, length, width};
   const int64_t bytes = count * length * width * (SizeOf(call.x.format) + SizeOf(call.y.format));
-  WithSharedFormat({&call.x, &call.residual, &call.sum, call.scales ? &call.x : &call.y}, [&](auto tag) {
-    (within_rows ? alone : workers).RunRanges(CeilDiv(count, in_task), bytes, [&](int64_t begin, int64_t end) {
-      for (int64_t at = begin * in_task; at < Min(count, end * in_task); ++at) {
-        if (call.stride == 1) NormRow<tag.value>(call, walk, at);
-        else NormStrip(call, walk, Strip::Of(at / strips, at % strips, call.stride));
-      }
-    });
-  });
+  WithSharedFormat(
+      {&call.x, &call.residual, &call.sum, call.scales ? &call.x : &call.y}, [&](auto tag) {
+        (within_rows ? alone : workers)
+            .RunRanges(CeilDiv(count, in_task), bytes, [&](int64_t begin, int64_t end) {
+              for (int64_t at = begin * in_task; at < Min(count, end * in_task); ++at) {
+                if (call.stride == 1)
+                  NormRow<tag.value>(call, walk, at);
+                else
+                  NormStrip(call, walk, Strip::Of(at / strips, at % strips, call.stride));
+              }
+            });
+      });
 }
 
 }  // namespace jaxops

@@ -14,13 +14,18 @@ constexpr int64_t kChainRows = 32;
 constexpr int64_t kMostTasks = 64;
 
 template <Format kFormat>
-void BackwardRow(const NormBackwardCall& call, const RowWalk& walk, int64_t row, ParameterSums sums) {
-  const auto row_of = [&](const Array& array) { return Stream<kFormat>{array.Row(call.dy, row), array.format}; };
+void BackwardRow(const NormBackwardCall& call, const RowWalk& walk, int64_t row,
+                 ParameterSums sums) {
+  const auto row_of = [&](const Array& array) {
+    return Stream<kFormat>{array.Row(call.dy, row), array.format};
+  };
   const auto x = row_of(call.x), dy = row_of(call.dy), dsum = row_of(call.dsum);
   const auto dx = row_of(call.dx[0]), other_dx = row_of(call.dx[1]);
   const FloatStream weight{call.weight.Row(call.dy, row)}, dweight{sums.dweight}, dbias{sums.dbias};
   const InverseRms inverse = FindInverseRms(walk, x, call.eps);
-  const auto unit = [=](int64_t at, auto lanes) { return x.Load(at, lanes) * inverse.prescale * inverse.factor; };
+  const auto unit = [=](int64_t at, auto lanes) {
+    return x.Load(at, lanes) * inverse.prescale * inverse.factor;
+  };
   const auto gained = [=](Floats value, int64_t at, auto lanes) {
     return weight ? value * weight.Load(at, lanes) : value;
   };
@@ -36,7 +41,8 @@ void BackwardRow(const NormBackwardCall& call, const RowWalk& walk, int64_t row,
     ForEachVector(begin, end, [=](int64_t at, auto lanes) {
       x.Prefetch(at + ahead), dy.Prefetch(at + ahead);
       const Floats own_unit = unit(at, lanes), own_dy = dy.Load(at, lanes);
-      Floats gradient = (gained(own_dy, at, lanes) - own_unit * along) * inverse.factor * inverse.prescale;
+      Floats gradient =
+          (gained(own_dy, at, lanes) - own_unit * along) * inverse.factor * inverse.prescale;
       if (dsum) gradient += dsum.Load(at, lanes);
       if (dx) dx.Store(at, lanes, gradient);
       if (other_dx) other_dx.Store(at, lanes, gradient);
@@ -68,33 +74,39 @@ void NormBackward(const Workers& workers, const NormBackwardCall& given) {
   const Array& summed = call.dweight ? call.dweight : call.dbias;
   const int64_t length = call.Length(), rows = call.dy.Count(call.dy.rank - 1);
   const int64_t strips = Strip::Count(call.stride), side_by_side = Strip::Width(call.stride);
-  const int64_t groups = summed ? summed.Count(summed.rank - 1) : 1, members = rows / groups * strips;
+  const int64_t groups = summed ? summed.Count(summed.rank - 1) : 1,
+                members = rows / groups * strips;
   // Fewer rows would not pay for a task's partial sums.
   const int64_t fewest = summed ? CeilDiv(kChainRows, side_by_side) : 1;
   const int64_t task_rows = std::max(fewest, CeilDiv(members, CeilDiv(kMostTasks, groups)));
-  const int64_t parts = CeilDiv(members, task_rows), width = (!!call.dweight + !!call.dbias) * length;
+  const int64_t parts = CeilDiv(members, task_rows),
+                width = (!!call.dweight + !!call.dbias) * length;
   const std::unique_ptr<float[]> partials(new float[groups * parts * width]);
 
   const Workers alone;
   const bool within_rows = SharesWithinRows(groups * parts, {alone, length, side_by_side});
   const RowWalk walk{within_rows ? workers : alone, length, side_by_side};
   WithSharedFormat({&call.x, &call.dy, &call.dsum, &call.dx[0], &call.dx[1]}, [&](auto tag) {
-    (within_rows ? alone : workers).Run(groups * parts, 8 * rows * length * call.stride, [&](int64_t task) {
-      float* const chain = partials.get() + task * width;
-      const ParameterSums sums{call.dweight ? chain : nullptr, call.dbias ? chain + width - length : nullptr};
-      std::vector<double> totals(task_rows > kChainRows ? width : 0);
-      const int64_t begin = task % parts * task_rows, end = Min(members, begin + task_rows);
-      for (int64_t first = begin; first < end; first += kChainRows) {
-        std::fill_n(chain, width, 0);
-        for (int64_t member = first; member < Min(end, first + kChainRows); ++member) {
-          const int64_t row = RowOf(call.dy, summed, task / parts, member / strips);
-          if (call.stride == 1) BackwardRow<tag.value>(call, walk, row, sums);
-          else BackwardStrip(call, walk, Strip::Of(row, member % strips, call.stride), sums);
-        }
-        std::transform(totals.begin(), totals.end(), chain, totals.begin(), std::plus<>());
-      }
-      std::copy(totals.begin(), totals.end(), chain);
-    });
+    (within_rows ? alone : workers)
+        .Run(groups * parts, 8 * rows * length * call.stride, [&](int64_t task) {
+          float* const chain = partials.get() + task * width;
+          const ParameterSums sums{call.dweight ? chain : nullptr,
+                                   call.dbias ? chain + width - length : nullptr};
+          std::vector<double> totals(task_rows > kChainRows ? width : 0);
+          const int64_t begin = task % parts * task_rows, end = Min(members, begin + task_rows);
+          for (int64_t first = begin; first < end; first += kChainRows) {
+            std::fill_n(chain, width, 0);
+            for (int64_t member = first; member < Min(end, first + kChainRows); ++member) {
+              const int64_t row = RowOf(call.dy, summed, task / parts, member / strips);
+              if (call.stride == 1)
+                BackwardRow<tag.value>(call, walk, row, sums);
+              else
+                BackwardStrip(call, walk, Strip::Of(row, member % strips, call.stride), sums);
+            }
+            std::transform(totals.begin(), totals.end(), chain, totals.begin(), std::plus<>());
+          }
+          std::copy(totals.begin(), totals.end(), chain);
+        });
   });
 
   constexpr int64_t kColumns = 512;
@@ -103,12 +115,14 @@ void NormBackward(const Workers& workers, const NormBackwardCall& given) {
     if (!*gradient) continue;
     const float* const own = partials.get() + (gradient == &call.dbias ? width - length : 0);
     workers.Run(groups * pieces, 4 * groups * parts * length, [&](int64_t task) {
-      const int64_t group = task / pieces, first = task % pieces * kColumns, count = Min(kColumns, length - first);
+      const int64_t group = task / pieces, first = task % pieces * kColumns,
+                    count = Min(kColumns, length - first);
       double totals[kColumns] = {};
       for (int64_t part = group * parts; part < (group + 1) * parts; ++part) {
         std::transform(totals, totals + count, own + part * width + first, totals, std::plus<>());
       }
-      for (int64_t at = 0; at < count; ++at) gradient->Store(group * length + first + at, totals[at]);
+      for (int64_t at = 0; at < count; ++at)
+        gradient->Store(group * length + first + at, totals[at]);
     });
   }
 }

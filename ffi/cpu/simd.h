@@ -46,28 +46,41 @@ JAXOPS_INLINE Mask LaneNumbers() {
 }
 
 JAXOPS_INLINE Floats Splat(float value) { return value - Floats(); }
-JAXOPS_INLINE Floats Abs(Floats value) { return BitCast<Floats>(BitCast<Words>(value) & 0x7fffffffu); }
+JAXOPS_INLINE Floats Abs(Floats value) {
+  return BitCast<Floats>(BitCast<Words>(value) & 0x7fffffffu);
+}
 
 // Compilers spend dozens of instructions on the generic forms of these conversions.
 #if defined(__AVX512F__)
 JAXOPS_INLINE Words Widen(Halves halves) { return (Words)_mm512_cvtepu16_epi32((__m256i)halves); }
 JAXOPS_INLINE Halves Truncate(Words words) { return (Halves)_mm512_cvtepi32_epi16((__m512i)words); }
 JAXOPS_INLINE Floats FromHalfBits(Halves halves) { return _mm512_cvtph_ps((__m256i)halves); }
-JAXOPS_INLINE Halves ToHalfBits(Floats value) { return (Halves)_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
-JAXOPS_INLINE Halves ReadCodes(const void* from) { return (Halves)_mm256_cvtepi8_epi16(Read<__m128i>(from)); }
+JAXOPS_INLINE Halves ToHalfBits(Floats value) {
+  return (Halves)_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+}
+JAXOPS_INLINE Halves ReadCodes(const void* from) {
+  return (Halves)_mm256_cvtepi8_epi16(Read<__m128i>(from));
+}
 JAXOPS_INLINE Vector<uint16_t, 2 * kWidth> ReadTwiceTheCodes(const void* from) {
   return (Vector<uint16_t, 2 * kWidth>)_mm512_cvtepi8_epi16(Read<__m256i>(from));
 }
-JAXOPS_INLINE void WriteCodes(void* to, Words codes) { Write(to, _mm512_cvtepi32_epi8((__m512i)codes)); }
+JAXOPS_INLINE void WriteCodes(void* to, Words codes) {
+  Write(to, _mm512_cvtepi32_epi8((__m512i)codes));
+}
 JAXOPS_INLINE bool All(Mask mask) { return _mm512_movepi32_mask((__m512i)mask) == 0xffff; }
 #elif defined(__AVX2__)
 JAXOPS_INLINE Words Widen(Halves halves) { return (Words)_mm256_cvtepu16_epi32((__m128i)halves); }
 JAXOPS_INLINE Halves Truncate(Words words) {
-  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)words), _mm256_extracti128_si256((__m256i)words, 1));
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)words),
+                                  _mm256_extracti128_si256((__m256i)words, 1));
 }
 JAXOPS_INLINE Floats FromHalfBits(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
-JAXOPS_INLINE Halves ToHalfBits(Floats value) { return (Halves)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
-JAXOPS_INLINE Halves ReadCodes(const void* from) { return (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from)); }
+JAXOPS_INLINE Halves ToHalfBits(Floats value) {
+  return (Halves)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+}
+JAXOPS_INLINE Halves ReadCodes(const void* from) {
+  return (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from));
+}
 JAXOPS_INLINE Vector<uint16_t, 2 * kWidth> ReadTwiceTheCodes(const void* from) {
   return (Vector<uint16_t, 2 * kWidth>)_mm256_cvtepi8_epi16(Read<__m128i>(from));
 }
@@ -79,22 +92,31 @@ JAXOPS_INLINE bool All(Mask mask) { return _mm256_movemask_ps((__m256)mask) == 0
 JAXOPS_INLINE Words Widen(Halves halves) { return __builtin_convertvector(halves, Words); }
 JAXOPS_INLINE Halves Truncate(Words words) { return __builtin_convertvector(words, Halves); }
 JAXOPS_INLINE Floats FromHalfBits(Halves halves) { return HalfBitsToFloat<Floats>(Widen(halves)); }
-JAXOPS_INLINE Halves ToHalfBits(Floats value) { return Truncate(Encode<Format::kF16, Words>(value)); }
-JAXOPS_INLINE Halves ReadCodes(const void* from) { return __builtin_convertvector(Read<Vector<int8_t>>(from), Halves); }
-JAXOPS_INLINE Vector<uint16_t, 2 * kWidth> ReadTwiceTheCodes(const void* from) {
-  return __builtin_convertvector(Read<Vector<int8_t, 2 * kWidth>>(from), Vector<uint16_t, 2 * kWidth>);
+JAXOPS_INLINE Halves ToHalfBits(Floats value) {
+  return Truncate(Encode<Format::kF16, Words>(value));
 }
-JAXOPS_INLINE void WriteCodes(void* to, Words codes) { Write(to, __builtin_convertvector(codes, Vector<uint8_t>)); }
+JAXOPS_INLINE Halves ReadCodes(const void* from) {
+  return __builtin_convertvector(Read<Vector<int8_t> >(from), Halves);
+}
+JAXOPS_INLINE Vector<uint16_t, 2 * kWidth> ReadTwiceTheCodes(const void* from) {
+  return __builtin_convertvector(Read<Vector<int8_t, 2 * kWidth> >(from),
+                                 Vector<uint16_t, 2 * kWidth>);
+}
+JAXOPS_INLINE void WriteCodes(void* to, Words codes) {
+  Write(to, __builtin_convertvector(codes, Vector<uint8_t>));
+}
 JAXOPS_INLINE bool All(Mask mask) { return mask[0] & mask[1] & mask[2] & mask[3]; }
 #endif
 
 // Up to a vector's bytes, and zeros after them. It reads nothing past them.
 JAXOPS_INLINE Words ReadFirst(const void* from, int bytes) {
 #if defined(__AVX512F__)
-  return (Words)_mm512_maskz_loadu_epi8(bytes < 64 ? (uint64_t{1} << bytes) - 1 : ~uint64_t{0}, from);
+  return (Words)_mm512_maskz_loadu_epi8(bytes < 64 ? (uint64_t{1} << bytes) - 1 : ~uint64_t{0},
+                                        from);
 #elif defined(__AVX2__)
   const Mask lane = LaneNumbers();
-  const Words whole = (Words)_mm256_maskload_epi32(static_cast<const int*>(from), (__m256i)(lane < bytes / 4));
+  const Words whole =
+      (Words)_mm256_maskload_epi32(static_cast<const int*>(from), (__m256i)(lane < bytes / 4));
   uint32_t rest = 0;
   for (int at = bytes; at % 4;) rest = rest << 8 | static_cast<const uint8_t*>(from)[--at];
   return whole | ((Words)(lane == bytes / 4) & rest);
@@ -123,18 +145,26 @@ JAXOPS_INLINE float Sum(Floats lanes) {
 
 template <Format format>
 JAXOPS_INLINE Floats LoadVector(const void* from) {
-  if constexpr (format == Format::kF32) return Read<Floats>(from);
-  else if constexpr (format == Format::kBF16) return BitCast<Floats>(Widen(Read<Halves>(from)) << 16);
-  else if constexpr (format == Format::kF16) return FromHalfBits(Read<Halves>(from));
-  else return FromHalfBits(Fp8ToHalfBits<format>(ReadCodes(from))) * Narrow<format>::kHalfUnit;
+  if constexpr (format == Format::kF32)
+    return Read<Floats>(from);
+  else if constexpr (format == Format::kBF16)
+    return BitCast<Floats>(Widen(Read<Halves>(from)) << 16);
+  else if constexpr (format == Format::kF16)
+    return FromHalfBits(Read<Halves>(from));
+  else
+    return FromHalfBits(Fp8ToHalfBits<format>(ReadCodes(from))) * Narrow<format>::kHalfUnit;
 }
 
 template <Format format>
 JAXOPS_INLINE void StoreVector(void* to, Floats value) {
-  if constexpr (format == Format::kF32) Write(to, value);
-  else if constexpr (format == Format::kBF16) Write(to, Truncate(Encode<format, Words>(value)));
-  else if constexpr (format == Format::kF16) Write(to, ToHalfBits(value));
-  else WriteCodes(to, Encode<format, Words>(value));
+  if constexpr (format == Format::kF32)
+    Write(to, value);
+  else if constexpr (format == Format::kBF16)
+    Write(to, Truncate(Encode<format, Words>(value)));
+  else if constexpr (format == Format::kF16)
+    Write(to, ToHalfBits(value));
+  else
+    WriteCodes(to, Encode<format, Words>(value));
 }
 
 }  // namespace jaxops

@@ -25,13 +25,17 @@ struct Stream {
   explicit operator bool() const { return data != nullptr; }
 
   JAXOPS_INLINE Floats Load(int64_t at, Whole) const {
-    if constexpr (kFormat != kAny) return LoadVector<kFormat>(Address(at));
-    else return WithFloatFormat(format, [&](auto tag) { return LoadVector<tag.value>(Address(at)); });
+    if constexpr (kFormat != kAny)
+      return LoadVector<kFormat>(Address(at));
+    else
+      return WithFloatFormat(format, [&](auto tag) { return LoadVector<tag.value>(Address(at)); });
   }
 
   JAXOPS_INLINE void Store(int64_t at, Whole, Floats value) const {
-    if constexpr (kFormat != kAny) StoreVector<kFormat>(Address(at), value);
-    else WithFloatFormat(format, [&](auto tag) { StoreVector<tag.value>(Address(at), value); });
+    if constexpr (kFormat != kAny)
+      StoreVector<kFormat>(Address(at), value);
+    else
+      WithFloatFormat(format, [&](auto tag) { StoreVector<tag.value>(Address(at), value); });
   }
 
   // The missing lanes are zero.
@@ -73,7 +77,8 @@ JAXOPS_INLINE double SumOfVectors(int64_t begin, int64_t end, Term term) {
     Floats sums[kChains] = {};
     for (; at + kChains * kWidth <= stop; at += kChains * kWidth) {
 #pragma GCC unroll 4
-      for (int chain = 0; chain < kChains; ++chain) sums[chain] += term(at + chain * kWidth, Whole());
+      for (int chain = 0; chain < kChains; ++chain)
+        sums[chain] += term(at + chain * kWidth, Whole());
     }
     ForEachVector(at, stop, [&](int64_t rest, auto lanes) { sums[0] += term(rest, lanes); });
     total += Sum((sums[0] + sums[1]) + (sums[2] + sums[3]));

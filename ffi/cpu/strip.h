@@ -12,7 +12,9 @@ struct Strip {
   int64_t slab, first, width;
 
   static int64_t Count(int64_t stride) { return CeilDiv(stride, kWidest); }
-  static int64_t Width(int64_t stride) { return Min(stride, CeilDiv(CeilDiv(stride, Count(stride)), 16) * 16); }
+  static int64_t Width(int64_t stride) {
+    return Min(stride, CeilDiv(CeilDiv(stride, Count(stride)), 16) * 16);
+  }
   static Strip Of(int64_t slab, int64_t number, int64_t stride) {
     const int64_t first = number * Width(stride);
     return {slab, first, Min(stride - first, Width(stride))};
@@ -21,6 +23,7 @@ struct Strip {
 
 // The weight and the bias are float32.
 void NormStrip(const NormCall& call, const RowWalk& walk, Strip strip);
-void BackwardStrip(const NormBackwardCall& call, const RowWalk& walk, Strip strip, ParameterSums sums);
+void BackwardStrip(const NormBackwardCall& call, const RowWalk& walk, Strip strip,
+                   ParameterSums sums);
 
 }  // namespace jaxops

@@ -50,7 +50,8 @@ class Workers {
     return (worthwhile < threads_ ? worthwhile : threads_) - 1;
   }
 
-  void Share(int64_t count, int64_t helpers, const std::function<void(int64_t, int64_t)>& visit) const;
+  void Share(int64_t count, int64_t helpers,
+             const std::function<void(int64_t, int64_t)>& visit) const;
 
   int64_t threads_ = 1;
   Schedule schedule_;

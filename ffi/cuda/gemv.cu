@@ -40,7 +40,8 @@ struct Work {
   __device__ __forceinline__ Work(const Job& job, Index number, int tile_outputs) {
     if (number >= job.tiles) {
       const Index rest = number / Index(job.tiles);
-      number -= rest * job.tiles, entry = rest / Index(job.splits), split = rest - entry * job.splits;
+      number -= rest * job.tiles, entry = rest / Index(job.splits),
+                                  split = rest - entry * job.splits;
     }
     first_output = number * tile_outputs;
     begin = Min(job.terms, split * job.share), end = Min(job.terms, begin + job.share);
@@ -54,7 +55,8 @@ struct Work {
   }
 
   __device__ __forceinline__ float Scale(const Job& job, Index row, Index column) const {
-    return LoadScale(job.call.scales.grid, ScaleRow(job, row) + column / Index(job.call.scales.block_columns));
+    return LoadScale(job.call.scales.grid,
+                     ScaleRow(job, row) + column / Index(job.call.scales.block_columns));
   }
 
   // What the sum for an output is still to be multiplied by.
@@ -76,7 +78,8 @@ constexpr uint32_t kEachByte = 0x01010101;
 template <Format kFormat>
 __device__ __forceinline__ void Decode(const Words<kRun / 4>& codes, float* values) {
 #pragma unroll
-  for (int word = 0; word < kRun / 4; ++word) UnpackCodes<kFormat>(codes.at[word], values + 4 * word);
+  for (int word = 0; word < kRun / 4; ++word)
+    UnpackCodes<kFormat>(codes.at[word], values + 4 * word);
 }
 
 // Neighbouring blocks take one tile with different vectors, so it comes from memory once.
@@ -106,7 +109,8 @@ __global__ void __launch_bounds__(kLanes) AlongRows(const __grid_constant__ Job 
   }
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    vectors[v] = work.x + (min(first_vector + v, job.vectors - 1) * job.terms + work.begin) * SizeOf(x_format);
+    vectors[v] = work.x + (min(first_vector + v, job.vectors - 1) * job.terms + work.begin) *
+                              SizeOf(x_format);
   }
   const uint32_t own_output = work.first_output + threadIdx.x / kVectors % kRows;
   const float output_scale = work.OutputScale(job, own_output);
@@ -121,16 +125,19 @@ __global__ void __launch_bounds__(kLanes) AlongRows(const __grid_constant__ Job 
     for (int step = 0; step < kInFlight; ++step) {
       const uint32_t at = min(first + step * kStride, length - kRun);
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) codes[step][r] = LoadAligned<kRun / 4>(rows[r] + at), scales[step][r] = 1;
+      for (int r = 0; r < kRows; ++r)
+        codes[step][r] = LoadAligned<kRun / 4>(rows[r] + at), scales[step][r] = 1;
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) runs[step][v].Load(x_format, vectors[v] + at * SizeOf(x_format));
+      for (int v = 0; v < kVectors; ++v)
+        runs[step][v].Load(x_format, vectors[v] + at * SizeOf(x_format));
     }
 #pragma unroll
     for (int step = 0; step < kInFlight && job.scales_terms; ++step) {
       const uint32_t term = work.begin + min(first + step * kStride, length - kRun);
       const uint32_t block = term / uint32_t(job.call.scales.block_columns);
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) scales[step][r] = LoadScale(job.call.scales.grid, scale_rows[r] + block);
+      for (int r = 0; r < kRows; ++r)
+        scales[step][r] = LoadScale(job.call.scales.grid, scale_rows[r] + block);
     }
 #pragma unroll
     for (int step = 0; step < kInFlight; ++step) {
@@ -143,7 +150,8 @@ __global__ void __launch_bounds__(kLanes) AlongRows(const __grid_constant__ Job 
         float values[kRun];
         Decode<kFormat>(codes[step][r], values);
 #pragma unroll
-        for (const uint32_t word : codes[step][r].at) nans[r] |= Fp8NanFlags<kFormat>(word, kEachByte);
+        for (const uint32_t word : codes[step][r].at)
+          nans[r] |= Fp8NanFlags<kFormat>(word, kEachByte);
 #pragma unroll
         for (int v = 0; v < kVectors; ++v) {
           float dot = values[0] * factors[v][0];
@@ -161,7 +169,8 @@ __global__ void __launch_bounds__(kLanes) AlongRows(const __grid_constant__ Job 
     const float sum = ReduceWarp(nans[r] & kEachByte << 7 ? NAN : sums[r][at % kVectors], Add());
     if (threadIdx.x == at) own_sum = sum * Narrow<kFormat>::kHalfUnit * output_scale;
   }
-  if (threadIdx.x < kRows * kVectors) work.Emit(job, first_vector + threadIdx.x % kVectors, own_output, own_sum);
+  if (threadIdx.x < kRows * kVectors)
+    work.Emit(job, first_vector + threadIdx.x % kVectors, own_output, own_sum);
 }
 
 constexpr int kColumnThreads = 16;
@@ -196,12 +205,14 @@ __global__ void __launch_bounds__(kWidth) DownColumns(const __grid_constant__ Jo
     float scales[kInFlight];
 #pragma unroll
     for (int step = 0; step < kInFlight; ++step) {
-      codes[step] = LoadAligned<kRun / 4>(top + min(first + step * kRowThreads, length - 1) * job.outputs);
+      codes[step] =
+          LoadAligned<kRun / 4>(top + min(first + step * kRowThreads, length - 1) * job.outputs);
     }
 #pragma unroll
     for (int step = 0; step < kInFlight; ++step) {
       const uint32_t row = work.begin + min(first + step * kRowThreads, length - 1);
-      scales[step] = job.scales_terms ? LoadScale(job.call.scales.grid, work.ScaleRow(job, row) + block) : 1;
+      scales[step] =
+          job.scales_terms ? LoadScale(job.call.scales.grid, work.ScaleRow(job, row) + block) : 1;
     }
 #pragma unroll
     for (int step = 0; step < kInFlight; ++step) {
@@ -209,7 +220,8 @@ __global__ void __launch_bounds__(kWidth) DownColumns(const __grid_constant__ Jo
       float values[kRun];
       Decode<kFormat>(codes[step], values);
 #pragma unroll
-      for (int word = 0; word < kRun / 4; ++word) nans[word] |= Fp8NanFlags<kFormat>(codes[step].at[word], kEachByte);
+      for (int word = 0; word < kRun / 4; ++word)
+        nans[word] |= Fp8NanFlags<kFormat>(codes[step].at[word], kEachByte);
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         const float factor = factors[first + step * kRowThreads][v] * scales[step];
@@ -223,7 +235,8 @@ __global__ void __launch_bounds__(kWidth) DownColumns(const __grid_constant__ Jo
   for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
     for (int at = 0; at < kRun; ++at) {
-      row_sums[threadIdx.y][threadIdx.x * kRun + at] = nans[at / 4] >> 8 * (at % 4) & 0x80 ? NAN : sums[v][at];
+      row_sums[threadIdx.y][threadIdx.x * kRun + at] =
+          nans[at / 4] >> 8 * (at % 4) & 0x80 ? NAN : sums[v][at];
     }
     __syncthreads();
     float sum = 0;
@@ -232,7 +245,8 @@ __global__ void __launch_bounds__(kWidth) DownColumns(const __grid_constant__ Jo
     __syncthreads();
   }
 #pragma unroll 1
-  for (int v = 0; v < kVectors; ++v) work.Emit(job, first_vector + v, work.first_output + thread, totals[v][thread]);
+  for (int v = 0; v < kVectors; ++v)
+    work.Emit(job, first_vector + v, work.first_output + thread, totals[v][thread]);
 }
 
 // For rows that wide loads cannot take, or scales that change within a run: element by element.
@@ -246,15 +260,19 @@ __global__ void __launch_bounds__(kThreads) AnyShape(const __grid_constant__ Job
     const int64_t output = work.first_output + threadIdx.x % tile_outputs;
     for (int v = 0; v < job.vectors; ++v) {
       double sum = 0;
-      for (int64_t term = work.begin + threadIdx.x / tile_outputs; term < work.end && output < job.outputs; term += term_threads) {
+      for (int64_t term = work.begin + threadIdx.x / tile_outputs;
+           term < work.end && output < job.outputs; term += term_threads) {
         const int64_t row = transpose ? term : output, column = transpose ? output : term;
-        const float value = LoadElement(job.call.a.format, work.a, row * (transpose ? job.outputs : job.terms) + column);
-        sum += (job.scales_terms ? value * work.Scale(job, row, column) : value) * LoadWide(job.call.x.format, work.x, v * job.terms + term);
+        const float value = LoadElement(job.call.a.format, work.a,
+                                        row * (transpose ? job.outputs : job.terms) + column);
+        sum += (job.scales_terms ? value * work.Scale(job, row, column) : value) *
+               LoadWide(job.call.x.format, work.x, v * job.terms + term);
       }
       thread_sums[threadIdx.x] = sum;
       __syncthreads();
       if (threadIdx.x < tile_outputs) {
-        for (int other = 1; other < term_threads; ++other) sum += thread_sums[threadIdx.x + other * tile_outputs];
+        for (int other = 1; other < term_threads; ++other)
+          sum += thread_sums[threadIdx.x + other * tile_outputs];
         work.Emit(job, v, output, sum * work.OutputScale(job, output));
       }
       __syncthreads();
@@ -267,7 +285,8 @@ constexpr int kSummingWarps = 8;
 
 __global__ void SumPartials(const __grid_constant__ Job job, int64_t count) {
   __shared__ double warp_sums[kSummingWarps][kLanes];
-  for (int64_t first = blockIdx.x * int64_t{kLanes}; first < count; first += gridDim.x * int64_t{kLanes}) {
+  for (int64_t first = blockIdx.x * int64_t{kLanes}; first < count;
+       first += gridDim.x * int64_t{kLanes}) {
     const int64_t at = first + threadIdx.x;
     double sum = 0;
 #pragma unroll 4
@@ -287,16 +306,20 @@ __global__ void SumPartials(const __grid_constant__ Job job, int64_t count) {
 
 bool TakesWideLoads(const Job& job) {
   const GemvCall& call = job.call;
-  const uintptr_t addresses = reinterpret_cast<uintptr_t>(call.a.data) | reinterpret_cast<uintptr_t>(call.x.data);
-  const bool runs_share_scales = !job.scales_terms || job.scale_columns == 1 || call.scales.block_columns % kRun == 0;
-  const bool fits_32_bits = call.result.Count(call.result.rank) * job.splits <= INT32_MAX && job.terms <= INT32_MAX;
+  const uintptr_t addresses =
+      reinterpret_cast<uintptr_t>(call.a.data) | reinterpret_cast<uintptr_t>(call.x.data);
+  const bool runs_share_scales =
+      !job.scales_terms || job.scale_columns == 1 || call.scales.block_columns % kRun == 0;
+  const bool fits_32_bits =
+      call.result.Count(call.result.rank) * job.splits <= INT32_MAX && job.terms <= INT32_MAX;
   return addresses % kRun == 0 && call.a.Size(-1) % kRun == 0 && runs_share_scales && fits_32_bits;
 }
 
 template <Format kFormat>
 void Launch(cudaStream_t stream, Job job) {
   const auto launch = [&](auto kernel, int tile_outputs, int block_vectors, dim3 threads) {
-    job.tiles = CeilDiv(job.outputs, tile_outputs), job.blocks = job.matrices * job.splits * job.tiles;
+    job.tiles = CeilDiv(job.outputs, tile_outputs),
+    job.blocks = job.matrices * job.splits * job.tiles;
     kernel<<<GridFor(job.blocks * CeilDiv(job.vectors, block_vectors)), threads, 0, stream>>>(job);
   };
   const dim3 columns_by_rows(kColumnThreads, kRowThreads);
@@ -328,7 +351,8 @@ void LaunchGemv(cudaStream_t stream, const GemvCall& call) {
   });
   if (call.partials) {
     const int64_t count = call.result.Count(call.result.rank);
-    SumPartials<<<GridFor(CeilDiv(count, kLanes)), dim3(kLanes, kSummingWarps), 0, stream>>>(job, count);
+    SumPartials<<<GridFor(CeilDiv(count, kLanes)), dim3(kLanes, kSummingWarps), 0, stream>>>(job,
+                                                                                             count);
   }
 }
 

@@ -8,7 +8,8 @@ namespace {
 template <typename Call, void (*kLaunch)(cudaStream_t, const Call&)>
 void OnStream(cudaStream_t stream, const Call& call) {
   kLaunch(stream, call);
-  if (const cudaError_t error = cudaGetLastError()) throw std::runtime_error(cudaGetErrorString(error));
+  if (const cudaError_t error = cudaGetLastError())
+    throw std::runtime_error(cudaGetErrorString(error));
 }
 
 void Fp8Gemv(cudaStream_t stream, const GemvCall& call) {
@@ -35,7 +36,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_gemv, Handle(CheckGemv, Fp8Gemv), BindGemv<
                               {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_rms_norm, Handle(CheckNorm, NormOfLastAxes),
                               BindNorm<Stream>(), {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_encode, Handle(CheckEncode, OnStream<EncodeCall, LaunchEncode>),
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_encode,
+                              Handle(CheckEncode, OnStream<EncodeCall, LaunchEncode>),
                               BindEncode<Stream>(), {ffi::Traits::kCmdBufferCompatible});
 
 #pragma GCC visibility pop

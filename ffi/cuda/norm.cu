@@ -51,7 +51,8 @@ __global__ void Norm(const __grid_constant__ NormCall call, int64_t rows) {
   const int own = threadIdx.x * Quad::kCount, stride = blockDim.x * Quad::kCount;
   for (int64_t number = blockIdx.x * int64_t{blockDim.y} + threadIdx.y; number < rows;
        number += int64_t{gridDim.x} * blockDim.y) {
-    Row row{call, call.x.Row(call.y, number), call.weight.Row(call.y, number), call.bias.Row(call.y, number), call.x.format};
+    Row row{call, call.x.Row(call.y, number), call.weight.Row(call.y, number),
+            call.bias.Row(call.y, number), call.x.format};
     if (call.residual) {
       void* const sum = call.sum.At(number * length);
       const void* const residual = call.residual.Row(call.y, number);
@@ -67,7 +68,8 @@ __global__ void Norm(const __grid_constant__ NormCall call, int64_t rows) {
       // Float64 holds the squares of any row.
       double squares = 0;
       for (int64_t first = own; first < length; first += stride) {
-        for (const double value : Quad::Load(row.format, row.x, first, length).at) squares += value * value;
+        for (const double value : Quad::Load(row.format, row.x, first, length).at)
+          squares += value * value;
       }
       row.inverse = InverseRms::Of(ReduceRow(squares, Add()), length, call.eps);
     }
@@ -82,10 +84,12 @@ __global__ void Norm(const __grid_constant__ NormCall call, int64_t rows) {
       if (call.scales) {
         float largest = 0;
         for (int64_t first = begin; first < end; first += step) {
-          for (const float value : row.Result(first, end).at) largest = isfinite(value) ? fmaxf(largest, fabsf(value)) : largest;
+          for (const float value : row.Result(first, end).at)
+            largest = isfinite(value) ? fmaxf(largest, fabsf(value)) : largest;
         }
         largest = groups > 1 ? ReduceWarp(largest, Larger()) : ReduceRow(largest, Larger());
-        inverse_scale = 1 / StoreScaleFor(largest, call.y.format, call.scales, number * groups + group);
+        inverse_scale =
+            1 / StoreScaleFor(largest, call.y.format, call.scales, number * groups + group);
       }
       for (int64_t first = begin; first < end; first += step) {
         Quad result = row.Result(first, end);
@@ -96,17 +100,20 @@ __global__ void Norm(const __grid_constant__ NormCall call, int64_t rows) {
   }
 }
 
-__global__ void EncodeBlocks(const __grid_constant__ EncodeCall call, int64_t quads_in_row, int64_t quads) {
+__global__ void EncodeBlocks(const __grid_constant__ EncodeCall call, int64_t quads_in_row,
+                             int64_t quads) {
   const int64_t height = call.codes.Size(-2), width = call.codes.Size(-1);
   for (int64_t number = blockIdx.x * int64_t{blockDim.x} + threadIdx.x; number < quads;
        number += int64_t{gridDim.x} * blockDim.x) {
-    const int64_t row = Divide(number, quads_in_row), first = (number - row * quads_in_row) * Quad::kCount;
+    const int64_t row = Divide(number, quads_in_row),
+                  first = (number - row * quads_in_row) * Quad::kCount;
     const int64_t entry = Divide(row, height);
     const int64_t matrix = call.scales.grid.Follow(call.codes, call.codes.rank - 2, entry);
     const int64_t first_scale = call.scales.RowStart(matrix, row - entry * height);
     Quad quad = Quad::Load(call.x.format, call.x.Row(call.codes, row), first, width);
     for (int i = 0; i < Quad::kCount; ++i) {
-      quad.at[i] /= LoadScale(call.scales.grid, first_scale + Divide(Min(first + i, width - 1), call.scales.block_columns));
+      quad.at[i] /= LoadScale(call.scales.grid, first_scale + Divide(Min(first + i, width - 1),
+                                                                     call.scales.block_columns));
     }
     quad.Store(call.codes.format, call.codes.At(row * width), first, width);
   }
@@ -115,7 +122,9 @@ __global__ void EncodeBlocks(const __grid_constant__ EncodeCall call, int64_t qu
 }  // namespace
 
 void LaunchNorm(cudaStream_t stream, const NormCall& call) {
-  const dim3 threads = call.Length() <= 1024 ? dim3(kLanes, 4) : dim3(kLanes * (call.Length() < 16384 ? 8 : kMostWarps));
+  const dim3 threads = call.Length() <= 1024
+                           ? dim3(kLanes, 4)
+                           : dim3(kLanes * (call.Length() < 16384 ? 8 : kMostWarps));
   Norm<<<GridFor(CeilDiv(call.Rows(), threads.y)), threads, 0, stream>>>(call, call.Rows());
 }
 
@@ -123,7 +132,8 @@ void LaunchEncode(cudaStream_t stream, const EncodeCall& call) {
   constexpr int kThreads = 256;
   const int64_t quads_in_row = CeilDiv(call.codes.Size(-1), Quad::kCount);
   const int64_t quads = call.codes.Count(call.codes.rank - 1) * quads_in_row;
-  EncodeBlocks<<<GridFor(CeilDiv(quads, kThreads)), kThreads, 0, stream>>>(call, quads_in_row, quads);
+  EncodeBlocks<<<GridFor(CeilDiv(quads, kThreads)), kThreads, 0, stream>>>(call, quads_in_row,
+                                                                           quads);
 }
 
 }  // namespace jaxops

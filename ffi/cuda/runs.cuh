@@ -14,7 +14,8 @@ inline unsigned GridFor(int64_t blocks) { return Min(blocks, INT32_MAX); }
 
 // Dividing 64-bit numbers is slow, and rarely needed.
 __device__ __forceinline__ int64_t Divide(int64_t numerator, int64_t denominator) {
-  return (numerator | denominator) >> 32 ? numerator / denominator : uint32_t(numerator) / uint32_t(denominator);
+  return (numerator | denominator) >> 32 ? numerator / denominator
+                                         : uint32_t(numerator) / uint32_t(denominator);
 }
 
 template <int kCount>
@@ -51,7 +52,8 @@ struct WideRun {
 
   __device__ __forceinline__ void Load(Format format, const void* from) {
     first = LoadAligned<kCount / 2>(from);
-    if (format == Format::kF32) second = LoadAligned<kCount / 2>(static_cast<const char*>(from) + sizeof(first));
+    if (format == Format::kF32)
+      second = LoadAligned<kCount / 2>(static_cast<const char*>(from) + sizeof(first));
   }
 
   __device__ __forceinline__ void Unpack(Format format, float* values) const {
@@ -81,9 +83,11 @@ struct Quad {
   static constexpr int kCount = 4;
   float at[kCount];
 
-  __device__ __forceinline__ static Quad Load(Format format, const void* row, int64_t first, int64_t end) {
+  __device__ __forceinline__ static Quad Load(Format format, const void* row, int64_t first,
+                                              int64_t end) {
     const char* const from = static_cast<const char*>(row) + first * SizeOf(format);
-    if (IsFp8(format) || !IsWhole(format, from, end - first)) return LoadSingly(format, from, end - first);
+    if (IsFp8(format) || !IsWhole(format, from, end - first))
+      return LoadSingly(format, from, end - first);
     WideRun<kCount> run;
     run.Load(format, from);
     Quad quad;
@@ -91,21 +95,25 @@ struct Quad {
     return quad;
   }
 
-  __device__ __forceinline__ void Store(Format format, void* row, int64_t first, int64_t end) const {
+  __device__ __forceinline__ void Store(Format format, void* row, int64_t first,
+                                        int64_t end) const {
     char* const to = static_cast<char*>(row) + first * SizeOf(format);
     if (!IsWhole(format, to, end - first)) return StoreSingly(*this, format, to, end - first);
     WithFloatFormat(format, [&](auto tag) {
       constexpr int kSize = SizeOf(tag.value);
       Words<kSize> words = {};
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) words.at[i * kSize / 4] |= Encode<tag.value, uint32_t>(at[i]) << (8 * i * kSize % 32);
+      for (int i = 0; i < kCount; ++i)
+        words.at[i * kSize / 4] |= Encode<tag.value, uint32_t>(at[i]) << (8 * i * kSize % 32);
       *reinterpret_cast<Words<kSize>*>(to) = words;
     });
   }
 
  private:
-  __device__ __forceinline__ static bool IsWhole(Format format, const void* address, int64_t count) {
-    return count >= kCount && (reinterpret_cast<uintptr_t>(address) & (kCount * SizeOf(format) - 1)) == 0;
+  __device__ __forceinline__ static bool IsWhole(Format format, const void* address,
+                                                 int64_t count) {
+    return count >= kCount &&
+           (reinterpret_cast<uintptr_t>(address) & (kCount * SizeOf(format) - 1)) == 0;
   }
 
   __device__ __noinline__ static Quad LoadSingly(Format format, const void* from, int64_t count) {
@@ -115,7 +123,8 @@ struct Quad {
     return quad;
   }
 
-  __device__ __noinline__ static void StoreSingly(Quad quad, Format format, void* to, int64_t count) {
+  __device__ __noinline__ static void StoreSingly(Quad quad, Format format, void* to,
+                                                  int64_t count) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (i < count) StoreElement(format, to, i, quad.at[i]);
@@ -134,7 +143,9 @@ __device__ __forceinline__ Value ReduceWarp(Value value, Combine combine) {
 
 struct Add {
   template <typename Value>
-  __device__ Value operator()(Value a, Value b) const { return a + b; }
+  __device__ Value operator()(Value a, Value b) const {
+    return a + b;
+  }
 };
 
 }  // namespace jaxops
