@@ -41,6 +41,10 @@ class Case:
     """A whole program is measured in wall time, on a GPU too."""
 
 
+def bytes_of(arrays: Any) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
+
+
 def with_jax(name: str, fn: Callable[..., Any], **options: Any) -> Contender:
     return Contender(name, jax.jit(functools.partial(fn, **options)))
 

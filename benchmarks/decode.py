@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from absl import flags
 
 from benchmarks import runner
-from benchmarks.cases import Case, with_jax
+from benchmarks.cases import Case, bytes_of, with_jax
 from examples import llama
 
 _WEIGHTS = flags.DEFINE_list("weights", ["bf16", "fp8"], "Any of bf16, fp8 and f32.")
@@ -68,11 +68,11 @@ def cases() -> Iterator[Case]:
     named = [("jaxops", llama.JAXOPS), *(("xla", ops) for ops in llama.PLAIN)]
     for weights, mode in itertools.product(_WEIGHTS.value, _MODES.value):
         make_arguments = functools.partial(_arguments, config, weights, mode == "scan")
-        model = jax.tree.leaves(jax.eval_shape(make_arguments, jax.random.key(0))[0])
+        model = jax.eval_shape(make_arguments, jax.random.key(0))[0]
         yield Case(
             {"weights": weights, "mode": mode},
             make_arguments,
-            _TOKENS * sum(array.size * array.dtype.itemsize for array in model),
+            _TOKENS * bytes_of(model),
             0,
             [with_jax(name, functools.partial(_decode, config, ops)) for name, ops in named],
             _TOKENS,

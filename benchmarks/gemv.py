@@ -20,12 +20,14 @@ from benchmarks import runner, shapes
 from benchmarks.cases import (
     Case,
     Contender,
+    bytes_of,
     parse_recipe,
     random_arrays,
     with_jax,
     with_numpy,
     with_torch,
 )
+from benchmarks.plain_gemv import dot, multiply_and_sum
 
 _settings = runner.define_shapes(
     "14336x4096 or 3x100x200, as stored", shapes.GEMV_TABLES, "models", shapes.random_gemv_shape
@@ -38,29 +40,6 @@ _WEIGHTS = flags.DEFINE_list(
     "plain, or fp8 recipes such as e4m3fn:row, e5m2:128x128, e4m3fn:1x32:e8m0.",
 )
 _SCAN = flags.DEFINE_integer("scan", 0, "Times a scan over this many square matrices instead.")
-
-
-def _widened(a: Any, dtype: Any) -> jax.Array:
-    """Plain JAX's best spelling of scaled fp8: a reshape into blocks, and a broadcast."""
-    if not isinstance(a, jaxops.Quantized):
-        return a.astype(dtype)
-    *batch, height, width = a.shape
-    (rows, columns), scale = a.scale.shape[-2:], a.scale.astype(jnp.float32)
-    if height % rows or width % columns:
-        return a.dequantize(dtype)
-    blocks = a.values.astype(jnp.float32).reshape(*batch, rows, height // rows, columns, -1)
-    return (blocks * scale[..., None, :, None]).reshape(a.shape).astype(dtype)
-
-
-def dot(a: Any, x: jax.Array, trans: str) -> jax.Array:
-    spelling = "...ok,...k->...o" if trans == "N" else "...ko,...k->...o"
-    return jnp.einsum(spelling, _widened(a, x.dtype), x, precision="highest")
-
-
-def multiply_and_sum(a: Any, x: jax.Array, trans: str) -> jax.Array:
-    matrix = _widened(a, jnp.float32)
-    terms = (matrix if trans == "N" else matrix.mT) * x[..., None, :].astype(jnp.float32)
-    return jnp.sum(terms, -1).astype(x.dtype)
 
 
 def _scan_over_slices(product: Callable[..., jax.Array], stack: Any, x: jax.Array) -> jax.Array:
@@ -116,12 +95,11 @@ def _case(dtype: str, weights: str, trans: str, vectors: int, text: str) -> Case
         a = a * terms**-0.5
         return [jaxops.quantize(a, recipe) if recipe else a, x]
 
-    operands = jax.tree.leaves(jax.eval_shape(make_arguments, jax.random.key(0)))
     steps = _SCAN.value or 1
     return Case(
         {"shape": text, "trans": trans, "vectors": vectors, "dtype": dtype, "weights": weights},
         make_arguments,
-        sum(operand.size * operand.dtype.itemsize for operand in operands),
+        bytes_of(jax.eval_shape(make_arguments, jax.random.key(0))),
         steps * jnp.dtype(dtype).itemsize * vectors * math.prod(batch) * outputs,
         list(_contenders(dtype, recipe is None, trans, vectors)),
         steps,

@@ -14,7 +14,8 @@ from absl import flags
 
 import jaxops
 from benchmarks import runner, shapes
-from benchmarks.cases import Case, Contender, random_arrays, with_jax
+from benchmarks.cases import Case, Contender, bytes_of, random_arrays, with_jax
+from benchmarks.plain_gemv import multiply_and_sum
 from jaxops import _textbook
 
 type Function = Callable[..., Any]
@@ -32,11 +33,6 @@ class _Feature(NamedTuple):
     differentiable: tuple[int, ...] = (0, 1)
 
 
-def _multiply_and_sum(a: Any, x: jax.Array, axis: int) -> jax.Array:
-    wide = a.dequantize() if isinstance(a, jaxops.Quantized) else a.astype(jnp.float32)
-    return jnp.sum(wide * x, axis).astype(x.dtype)
-
-
 _FEATURES = {
     "rms_norm": _Feature(jaxops.rms_norm, _textbook.rms_norm),
     "add_rms_norm": _Feature(
@@ -44,15 +40,15 @@ _FEATURES = {
         lambda pair, w: _textbook.add_rms_norm(pair[0], pair[1], w),
         lambda x: (x, x[..., ::-1]),
     ),
-    "gemv": _Feature(jaxops.gemv, functools.partial(_multiply_and_sum, axis=-1)),
+    "gemv": _Feature(jaxops.gemv, functools.partial(multiply_and_sum, trans="N")),
     "gemv T": _Feature(
         functools.partial(jaxops.gemv, trans="T"),
-        lambda a, x: _multiply_and_sum(a, x[:, None], 0),
+        functools.partial(multiply_and_sum, trans="T"),
         jnp.matrix_transpose,
     ),
     "gemv fp8": _Feature(
         jaxops.gemv,
-        functools.partial(_multiply_and_sum, axis=-1),
+        functools.partial(multiply_and_sum, trans="N"),
         lambda a: jaxops.quantize(a, _BLOCKS),
         (1,),
     ),
@@ -96,17 +92,14 @@ def _case(name: str, interface: str, dtype: str, text: str) -> Case:
         matrix, vector = random_arrays(dtype, (*stack, *shape), shape[-1:])(key)
         return [feature.store(matrix), vector * shape[-1] ** -0.5]
 
-    def size_of(arrays: Any) -> int:
-        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
-
     ours, plain = (_INTERFACES[interface](fn, feature) for fn in feature[:2])
     arguments = jax.eval_shape(make_arguments, jax.random.key(0))
     first = Contender("jaxops", ours) if interface == "eager" else with_jax("jaxops", ours)
     return Case(
         {"feature": name, "pass": interface, "shape": text, "dtype": dtype},
         make_arguments,
-        size_of(arguments),
-        size_of(jax.eval_shape(ours, *arguments)),
+        bytes_of(arguments),
+        bytes_of(jax.eval_shape(ours, *arguments)),
         [first, with_jax("xla", plain)],
         # Kernel time would leave out the dispatch, and the copies that a loop may make.
         is_program=interface in ("eager", "scan"),

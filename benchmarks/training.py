@@ -14,7 +14,7 @@ from absl import flags
 from flax import nnx
 
 from benchmarks import runner, shapes
-from benchmarks.cases import Case, with_jax
+from benchmarks.cases import Case, bytes_of, with_jax
 from examples.train import Block, loss
 from jaxops.nnx import RMSNorm
 
@@ -39,8 +39,7 @@ def _step(norm: type[nnx.RMSNorm], parameters: Any, x: jax.Array) -> Any:
 def cases() -> Iterator[Case]:
     for text in _SHAPES.value:
         make_arguments = functools.partial(_arguments, shapes.parse_shape(text))
-        arrays = jax.tree.leaves(jax.eval_shape(make_arguments, jax.random.key(0)))
-        size = sum(array.size * array.dtype.itemsize for array in arrays)
+        size = bytes_of(jax.eval_shape(make_arguments, jax.random.key(0)))
         norms = {"jaxops": RMSNorm, "xla": nnx.RMSNorm}
         contenders = [with_jax(name, functools.partial(_step, n)) for name, n in norms.items()]
         yield Case({"shape": text}, make_arguments, size, size, contenders, is_program=True)

@@ -57,8 +57,9 @@ def _multiply_and_sum(a: jax.Array, x: jax.Array, options: Options, dtype: DType
 def _dot(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax.Array:
     if a.dtype != x.dtype:
         a, x = widen(a, dtype), widen(x, dtype)
-    spelling = "...ko,...k->...o" if options.transpose else "...ok,...k->...o"
-    return jnp.einsum(spelling, a, x, precision=lax.Precision.HIGHEST, preferred_element_type=dtype)
+    # With the matrix first, XLA would transpose it on a CPU, which takes 18 times as long.
+    spelling = ("...k,...ko->...o", x, a) if options.transpose else ("...ok,...k->...o", a, x)
+    return jnp.einsum(*spelling, precision=lax.Precision.HIGHEST, preferred_element_type=dtype)
 
 
 def _in_tiles(
