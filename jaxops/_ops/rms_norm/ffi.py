@@ -65,10 +65,6 @@ def _run_backward(
     return [each.reshape(shapes[at // 2]) for at, each in enumerate(results) if each is not None]
 
 
-def _refusal(operands: Any, options: Any, platform: str) -> str | None:
-    return rows.refusal(operands, options)
-
-
 def _drawback(operands: Any, options: Options, platform: str) -> str | None:
     length, stride = rows.row_length(operands, options), rows.row_stride(operands, options)
     is_short = length < 16 if stride == 1 else stride < 8 or length * stride < 256
@@ -82,7 +78,14 @@ def _is_on_cuda(operands: Operands, options: Options) -> bool:
     return has_fp8 and rows.row_stride(operands, options) == 1
 
 
-forward_kernel = ffi_kernel(run_forward, _refusal, _drawback, on_cuda=_is_on_cuda)
+forward_kernel = ffi_kernel(
+    run_forward,
+    lambda operands, options, _: rows.forward_refusal(operands, options),
+    _drawback,
+    on_cuda=_is_on_cuda,
+)
 backward_kernel = ffi_kernel(
-    _run_backward, _refusal, lambda operands, options, on: _drawback(operands, options.norm, on)
+    _run_backward,
+    lambda operands, options, _: rows.backward_refusal(operands, options),
+    lambda operands, options, platform: _drawback(operands, options.norm, platform),
 )

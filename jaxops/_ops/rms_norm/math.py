@@ -31,6 +31,9 @@ class InverseRms(NamedTuple):
     factor: jax.Array
     prescale: jax.Array | None
 
+    def times(self, x: jax.Array) -> jax.Array:
+        return (x if self.prescale is None else x * self.prescale) * self.factor
+
 
 class Normalised(NamedTuple):
     """`unit = x / rms`, and the parts of `InverseRms` spread over the rows."""
@@ -90,8 +93,8 @@ def inverse_rms(rows: Rows, x: jax.Array, stored: DType | None, eps: float) -> I
 
 
 def apply_inverse(rows: Rows, x: jax.Array, inverse: InverseRms) -> Normalised:
-    factor, prescale = jax.tree.map(rows.spread, inverse)
-    return Normalised((x if prescale is None else x * prescale) * factor, factor, prescale)
+    spread = jax.tree.map(rows.spread, inverse)
+    return Normalised(spread.times(x), *spread)
 
 
 def normalise(rows: Rows, x: jax.Array, stored: DType | None, eps: float) -> Normalised:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxops._core.shapes import Shape, full_shape, merge_axes
-from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions, Options
+from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions, Operands, Options
 
 
 def row_length(operands: Any, options: Options) -> int:
@@ -25,15 +25,21 @@ def _trailing_size(shape: Shape, options: Options) -> int:
     return math.prod(shape[axis] for axis in range(options.axes[-1] + 1, 0))
 
 
-def refusal(operands: Any, options: Options | BackwardOptions) -> str | None:
-    parameters = [operands.weight, getattr(operands, "bias", None)]
-    shapes = [each.shape for each in parameters if each is not None]
-    if isinstance(options, BackwardOptions):
-        shapes, options = [*shapes, parameter_shape(operands, options)], options.norm
+def forward_refusal(operands: Operands, options: Options) -> str | None:
+    parameters = jax.tree.leaves((operands.weight, operands.bias))
+    return _refusal(operands, options, [each.shape for each in parameters])
+
+
+def backward_refusal(operands: BackwardOperands, options: BackwardOptions) -> str | None:
+    shapes = [each.shape for each in jax.tree.leaves(operands.weight)]
+    return _refusal(operands, options.norm, [*shapes, parameter_shape(operands, options)])
+
+
+def _refusal(operands: Any, options: Options, parameter_shapes: list[Shape]) -> str | None:
     shape, spanned = full_shape(operands), range(options.axes[0], options.axes[-1])
     if any(shape[axis] > 1 for axis in spanned if axis not in options.axes):
         return "the normalised axes are not neighbours"
-    if any(_trailing_size(each, options) > 1 for each in shapes):
+    if any(_trailing_size(each, options) > 1 for each in parameter_shapes):
         return "the weight or the bias varies along an axis after the normalised ones"
     return None
 

@@ -113,7 +113,7 @@ def _down_columns(problem: Problem) -> Plan:
     ):
         width //= 2
     threads = min(LANES, width // run)
-    is_misaligned = problem.outputs * itemsize % 8 and problem.size_in_bytes > 2**24
+    is_misaligned = problem.row_bytes % 8 and problem.size_in_bytes > 2**24
     # Several vectors leave no registers for a wide tile's sums.
     widest = THREADS * max(run, floor_power_of_two(16 // problem.vectors))
     if problem.terms < 16 and problem.outputs >= THREADS * run:

@@ -22,6 +22,10 @@ class Problem:
         return self.matrices * self.outputs * self.terms * self.a_dtype.itemsize
 
     @property
+    def row_bytes(self) -> int:
+        return (self.outputs if self.transposed else self.terms) * self.a_dtype.itemsize
+
+    @property
     def block_terms(self) -> int:
         return self.block[not self.transposed]
 

@@ -44,12 +44,9 @@ def share_terms(problem: Problem, alone: Plan, tile_registers: int) -> Plan:
     registers = tile_registers + 40
     bytes_per_microsecond = BYTES_PER_MICROSECOND_EACH * target_chip().multiprocessors
     step_bytes = alone.tile_outputs * alone.step_terms * problem.a_dtype.itemsize
-    row_bytes = (
-        problem.outputs if problem.transposed else problem.terms
-    ) * problem.a_dtype.itemsize
     # Large steps take longer, and so do those made of two-byte loads.
     step_microseconds = (
-        STEP_MICROSECONDS * max(1, step_bytes / STEP_BYTES) * (2 if row_bytes % 4 else 1)
+        STEP_MICROSECONDS * max(1, step_bytes / STEP_BYTES) * (2 if problem.row_bytes % 4 else 1)
     )
 
     def microseconds(sharing: tuple[int, int]) -> float:

@@ -27,10 +27,18 @@ from jaxops._ops.rms_norm.pallas.row_grid import RowGrid
 from jaxops._ops.rms_norm.pallas.row_sums import RowSums
 from jaxops._ops.rms_norm.pallas.summary import Notes, Summary, summarise
 from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
-from jaxops._ops.rms_norm.rows import flatten, parameter_shape, row_length, row_stride
+from jaxops._ops.rms_norm.rows import (
+    backward_refusal,
+    flatten,
+    parameter_shape,
+    row_length,
+    row_stride,
+)
 from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions
 
-refusal = tile_plan.refusal
+
+def refusal(operands: BackwardOperands, options: BackwardOptions) -> str | None:
+    return tile_plan.refusal(operands, options.norm) or backward_refusal(operands, options)
 
 
 def drawback(operands: BackwardOperands, options: BackwardOptions) -> str | None:

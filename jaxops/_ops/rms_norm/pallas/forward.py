@@ -33,7 +33,7 @@ LONGEST_QUANTISED = LARGEST_TEAM * CAPACITY.in_team
 def refusal(operands: Operands, options: Options) -> str | None:
     if options.recipe and (length := rows.row_length(operands, options)) > LONGEST_QUANTISED:
         return f"it quantises rows of at most {LONGEST_QUANTISED} elements, and these have {length}"
-    return tile_plan.refusal(operands, options)
+    return tile_plan.refusal(operands, options) or rows.forward_refusal(operands, options)
 
 
 def drawback(operands: Operands, options: Options) -> str | None:

@@ -92,8 +92,7 @@ class Summary:
 
     def component_along(self, inverse: math.InverseRms) -> jax.Array:
         """For one note a row."""
-        size = self.notes.size if inverse.prescale is None else self.notes.size * inverse.prescale
-        return self.spread(self.notes.products * (size * inverse.factor) * (1 / self.length))
+        return self.spread(self.notes.products * inverse.times(self.notes.size) * (1 / self.length))
 
 
 def tile_of_notes(count: int, tile: RowTile, threads: int) -> RowTile:

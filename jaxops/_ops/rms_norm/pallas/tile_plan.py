@@ -12,6 +12,7 @@ from jaxops._core.shapes import ceil_div, ceil_power_of_two, floor_power_of_two,
 from jaxops._ops.rms_norm import rows
 from jaxops._ops.rms_norm.pallas.row_grid import RowGrid
 from jaxops._ops.rms_norm.pallas.tile import RowTile
+from jaxops._ops.rms_norm.signature import Options
 
 # More hides no more latency, and costs registers: 18 a thread beat 36 by 10% on rows of 576.
 THREAD_ELEMENTS = 16
@@ -31,12 +32,9 @@ class Capacity(NamedTuple):
     wanted_blocks: int
 
 
-def refusal(operands: Any, options: Any) -> str | None:
-    norm = getattr(options, "norm", options)
+def refusal(operands: Any, norm: Options) -> str | None:
     spanned = min(rows.row_length(operands, norm), SHARE_ELEMENTS) * rows.row_stride(operands, norm)
-    if spanned >= INT32_LIMIT:
-        return "a tile would need 64-bit offsets"
-    return rows.refusal(operands, options)
+    return "a tile would need 64-bit offsets" if spanned >= INT32_LIMIT else None
 
 
 def plan(grid: RowGrid, dtype: DType, capacity: Capacity, group: int | None = None) -> RowTile:
