@@ -11,6 +11,8 @@ JAXOPS_INLINE int64_t CeilDiv(int64_t numerator, int64_t denominator) {
   return (numerator + denominator - 1) / denominator;
 }
 
+JAXOPS_INLINE int64_t RoundUp(int64_t number, int64_t step) { return CeilDiv(number, step) * step; }
+
 JAXOPS_INLINE int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // An absent operand has no data.

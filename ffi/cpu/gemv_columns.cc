@@ -20,64 +20,67 @@ struct Range {
 };
 
 // Adds `rows[r][column] * factors[vector][r]` to `sums[vector * stride + column]`.
-template <Format kFormat, int kKnownVectors>
-JAXOPS_INLINE void AddRows(const char* const* rows, const float (*factors)[kRows],
+template <typename Decode, int kKnownVectors>
+JAXOPS_INLINE void AddRows(Decode& decoder, const char* const* rows, const float (*factors)[kRows],
                            int given_vectors, Range columns, int64_t ahead, float* __restrict sums,
                            int64_t stride) {
+  constexpr Format kFormat = Decode::kFormat;
   const int vectors = kKnownVectors ? kKnownVectors : given_vectors;
-  const auto add = [&](int64_t at, auto load, auto update) __attribute__((always_inline)) {
-    Pair values[kRows];
+  const auto add = [&](int64_t at, auto load, auto keep) __attribute__((always_inline)) {
+    std::array<Floats, Decode::kParts> values[kRows];
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) values[r] = load(rows[r] + at * SizeOf(kFormat));
     for (int v = 0; v < vectors; ++v) {
-      Pair sum = {values[0].low * factors[v][0], values[0].high * factors[v][0]};
+#pragma GCC unroll 4
+      for (int part = 0; part < Decode::kParts; ++part) {
+        Floats sum = values[0][part] * factors[v][0];
 #pragma GCC unroll 8
-      for (int r = 1; r < kRows; ++r) {
-        sum.low += values[r].low * factors[v][r], sum.high += values[r].high * factors[v][r];
+        for (int r = 1; r < kRows; ++r) sum += values[r][part] * factors[v][r];
+        float* const to = sums + v * stride + at + part * kWidth;
+        Write(to, Read<Floats>(to) + keep(sum, part));
       }
-      update(sums + v * stride + at, sum);
     }
   };
-  const auto add_to = [](float* to, Pair sum) {
-    Write(to, Read<Floats>(to) + sum.low), Write(to + kWidth, Read<Floats>(to + kWidth) + sum.high);
-  };
   int64_t at = columns.begin;
-  for (; at + kPairWidth <= columns.end; at += kPairWidth) {
+  for (; at + Decode::kStep <= columns.end; at += Decode::kStep) {
     for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows[r] + at * SizeOf(kFormat) + ahead);
-    add(at, [](const char* from) { return LoadPair<kFormat>(from); }, add_to);
-  }
-  if (const int64_t count = columns.end - at) {
     add(
-        at, [=](const char* from) { return LoadPartOfPair<kFormat>(from, count); },
-        [=](float* to, Pair sum) {
-          const Mask lane = LaneNumbers();
-          // The missing lanes may hold NaN, from zero times an infinite factor.
-          add_to(to, {lane < int(count) ? sum.low : Floats(),
-                      lane < int(count) - kWidth ? sum.high : Floats()});
+        at, [&](const char* from) { return decoder.Load(from); },
+        [](Floats sum, int) { return sum; });
+  }
+  if (const int count = columns.end - at) {
+    add(
+        at, [&](const char* from) { return LoadPartOfStep(decoder, from, count); },
+        [=](Floats sum, int part) {
+          // The missing lanes may hold NaN, from zero times an infinite factor. Dealt steps end
+          // early only with the panel.
+          return LaneNumbers() < (Decode::kDeals ? kWidth : count - part * kWidth) ? sum : Floats();
         });
   }
 }
 
 // Gives `totals[vector][column]` for a panel of columns, over a range of rows.
-template <Format kFormat, int kKnownVectors>
+template <typename Decode, int kKnownVectors>
 void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, double* totals) {
+  constexpr Format kFormat = Decode::kFormat;
   static const float kZeros[kPanelSums] = {};
   const BlockScales& scales = matrix.call.scales;
   const int vectors = matrix.call.Vectors();
   const int64_t width = panel.end - panel.begin, terms = matrix.call.Terms();
   const int64_t block = scaled ? scales.block_columns : matrix.columns;
   const int64_t first_block = panel.begin / block;
-  alignas(64) float sums[kPanelSums + kPairWidth];
-  // Each vector's sums start on a whole pair, and a last part of one may add zeros past them.
-  const int64_t padded = CeilDiv(width, kPairWidth) * kPairWidth;
+  alignas(64) float sums[kPanelSums + Decode::kStep];
+  // Each vector's sums start on a whole step, and a last part of one may add zeros past them.
+  const int64_t padded = RoundUp(width, Decode::kStep);
   std::fill_n(totals, vectors * width, 0);
 
   // The rows of a step lie apart, since a core reads several streams faster than one.
   const int64_t stride = CeilDiv(range.end - range.begin, kRows), stop = range.begin + stride;
   const int64_t ahead =
       std::max<int64_t>(kBytesAhead, width < matrix.columns ? matrix.columns * SizeOf(kFormat) : 0);
+  Decode decoder;
   for (int64_t first = range.begin; first < stop; first += kChainSteps) {
-    std::fill_n(sums, vectors * padded + kPairWidth, 0);
+    std::fill_n(sums, vectors * padded + Decode::kStep, 0);
     for (int64_t row = first; row < Min(stop, first + kChainSteps); ++row) {
       const auto is_present = [&](int r) { return row + r * stride < range.end; };
       const char* rows[kRows];
@@ -99,14 +102,17 @@ void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, doubl
             factors[v][r] = is_present(r) ? matrix.x[v * terms + row + r * stride] * scale : 0;
           }
         }
-        AddRows<kFormat, kKnownVectors>(rows, factors, vectors, {begin, end}, ahead, sums, padded);
+        AddRows<Decode, kKnownVectors>(decoder, rows, factors, vectors, {begin, end}, ahead, sums,
+                                       padded);
         begin = end;
       }
     }
+    if (Decode::kDeals) TransposeEach<Decode::kParts, kWidth>(sums, vectors * padded);
     for (int v = 0; v < vectors; ++v) {
       for (int64_t at = 0; at < width; ++at) totals[v * width + at] += sums[v * padded + at];
     }
   }
+  if (decoder.MissedNan()) std::fill_n(totals, vectors * width, NAN);
 }
 
 void FinishPanel(const Matrix& matrix, bool scaled, float unit, Range panel, const double* totals) {
@@ -133,15 +139,14 @@ void FinishPanel(const Matrix& matrix, bool scaled, float unit, Range panel, con
 
 }  // namespace
 
-void GemvDownColumns(const Workers& workers, const GemvCall& call) {
+void GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) {
   const int vectors = call.Vectors();
   const int64_t outputs = call.Outputs(), terms = call.Terms();
   const int64_t most_width = kPanelSums / vectors / 128 * 128;
-  const int64_t width = CeilDiv(CeilDiv(outputs, CeilDiv(outputs, most_width)), 128) * 128;
+  const int64_t width = RoundUp(CeilDiv(outputs, CeilDiv(outputs, most_width)), 128);
   const int64_t panels = call.Matrices() * CeilDiv(outputs, width);
   // The cuts depend on the shape alone, so the number of threads changes no bit.
-  const int64_t task_rows =
-      CeilDiv(CeilDiv(terms, CeilDiv(kWantedTasks, panels)), kChainRows) * kChainRows;
+  const int64_t task_rows = RoundUp(CeilDiv(terms, CeilDiv(kWantedTasks, panels)), kChainRows);
   const int64_t parts = CeilDiv(terms, task_rows);
   const bool scales_rows = call.scales.grid && call.scales.grid.Size(-2) > 1;
   const std::unique_ptr<double[]> partials(
@@ -151,12 +156,12 @@ void GemvDownColumns(const Workers& workers, const GemvCall& call) {
     const int64_t begin = panel % CeilDiv(outputs, width) * width;
     return Range{begin, Min(outputs, begin + width)};
   };
-  WithFloatFormat(call.a.format, [&](auto tag) {
+  WithDecoder(call.a.format, shifts, [&]<typename Decode>(Decode) {
     const auto finish = [&](int64_t panel, const double* totals) {
       const Matrix matrix(call, panel / CeilDiv(outputs, width));
-      FinishPanel(matrix, !scales_rows, kPairUnit<tag.value>, columns_of(panel), totals);
+      FinishPanel(matrix, !scales_rows, Decode::kUnit, columns_of(panel), totals);
     };
-    const auto sum_panel = vectors == 1 ? SumPanel<tag.value, 1> : SumPanel<tag.value, 0>;
+    const auto sum_panel = vectors == 1 ? SumPanel<Decode, 1> : SumPanel<Decode, 0>;
     workers.Run(panels * parts, MatrixBytes(call), [&](int64_t task) {
       const int64_t panel = task / parts, begin = task % parts * task_rows;
       double own[kPanelSums];

@@ -13,14 +13,19 @@ constexpr int64_t kTaskBytes = 32 << 10;
 // Every tile height divides this.
 constexpr int64_t kRowsInStep = 12;
 
+bool HasShortBlocks(const BlockScales& scales) {
+  return scales.grid && scales.grid.Size(-1) > 1 && scales.block_columns < 2 * kWidth;
+}
+
 // A tile's rows lie apart, since a core reads several long streams faster than one.
 struct TileRows {
   int64_t first, stride, end;
 };
 
-template <Format kFormat, int kRows, int kVectors>
+template <typename Decode, int kRows, int kVectors>
 void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile, int first_vector,
              const Finisher* finishers) {
+  constexpr Format kFormat = Decode::kFormat;
   const GemvCall& call = matrix.call;
   const int64_t terms = matrix.columns, block = scaled ? call.scales.block_columns : terms;
   // A tile that is not full repeats its last row or vector.
@@ -33,8 +38,9 @@ void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile, i
     if (scaled) first_scale[r] = call.scales.RowStart(matrix.scale_matrix, row);
   }
   for (int v = 0; v < kVectors; ++v)
-    vectors[v] = x + Min(first_vector + v, call.Vectors() - 1) * terms;
+    vectors[v] = x + Min(first_vector + v, call.Vectors() - 1) * call.Terms();
 
+  Decode decoder;
   double totals[kRows][kVectors] = {};
   for (int64_t at = 0, block_number = 0, block_end = block; at < terms;) {
     Floats chains[kRows][kVectors] = {};
@@ -43,24 +49,29 @@ void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile, i
       const auto add = [&](auto load_row, auto load_vector) __attribute__((always_inline)) {
 #pragma GCC unroll 8
         for (int r = 0; r < kRows; ++r) {
-          const Pair values = load_row(rows[r] + at * SizeOf(kFormat));
+          const auto values = load_row(rows[r] + at * SizeOf(kFormat));
 #pragma GCC unroll 8
           for (int v = 0; v < kVectors; ++v) {
-            const Pair factors = load_vector(reinterpret_cast<const char*>(vectors[v] + at));
-            sums[r][v] = values.high * factors.high + (values.low * factors.low + sums[r][v]);
+#pragma GCC unroll 4
+            for (int part = 0; part < Decode::kParts; ++part)
+              sums[r][v] += values[part] * load_vector(vectors[v] + at, part * kWidth);
           }
         }
       };
       const int64_t end = Min(Min(terms, block_end), at + kSegment);
-      for (; at + kPairWidth <= end; at += kPairWidth) {
+      for (; at + Decode::kStep <= end; at += Decode::kStep) {
         for (int r = 0; r < kRows; ++r)
           __builtin_prefetch(rows[r] + at * SizeOf(kFormat) + kBytesAhead);
-        add([](const char* from) { return LoadPair<kFormat>(from); },
-            [](const char* from) { return LoadPair<Format::kF32>(from); });
+        add([&](const char* from) { return decoder.Load(from); },
+            [](const float* from, int skip) { return Read<Floats>(from + skip); });
       }
       if (at < end) {
-        add([&](const char* from) { return LoadPartOfPair<kFormat>(from, end - at); },
-            [&](const char* from) { return LoadPartOfPair<Format::kF32>(from, end - at); });
+        // Dealt vectors are padded to whole steps.
+        const int count = Decode::kDeals ? Decode::kStep : end - at;
+        add([&](const char* from) { return LoadPartOfStep(decoder, from, end - at); },
+            [&](const float* from, int skip) {
+              return (Floats)ReadFirst(from + skip, 4 * std::clamp(count - skip, 0, kWidth));
+            });
         at = end;
       }
 #pragma GCC unroll 8
@@ -76,50 +87,49 @@ void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile, i
     }
   }
 
+  const float unit = decoder.MissedNan() ? NAN : Decode::kUnit;
   for (int64_t r = 0, row = tile.first; r < kRows && row < tile.end; ++r, row += tile.stride) {
     for (int v = 0; v < Min(kVectors, call.Vectors() - first_vector); ++v) {
-      finishers[first_vector + v](row, totals[r][v] * kPairUnit<kFormat>);
+      finishers[first_vector + v](row, totals[r][v] * unit);
     }
   }
 }
 
-template <Format kFormat, int kRows, int kVectors>
+template <typename Decode, int kRows, int kVectors>
 void DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
   const GemvCall& call = matrix.call;
   const BlockScales& scales = call.scales;
   // Scales that belong to columns go on the vectors, once for all these rows.
-  const bool by_column =
-      scales.grid && scales.grid.Size(-2) == 1 && scales.block_columns < kPairWidth;
+  const bool by_column = HasShortBlocks(scales) && scales.grid.Size(-2) == 1;
   std::vector<float> scaled_x(by_column ? call.Vectors() * matrix.columns : 0);
   for (size_t at = 0; at < scaled_x.size(); ++at) {
     scaled_x[at] = matrix.x[at] * scales.At(matrix.scale_matrix, 0, at % matrix.columns);
   }
   const float* const x = by_column ? scaled_x.data() : matrix.x;
-  const bool scaled = IsFp8(kFormat) && scales.grid && !by_column;
+  const bool scaled = IsFp8(Decode::kFormat) && scales.grid && !by_column;
   Finisher finishers[kMostVectors];
   for (int vector = 0; vector < call.Vectors(); ++vector)
     finishers[vector] = call.FinisherOf(matrix.entry, vector);
   const int64_t stride = CeilDiv(end - begin, kRows);
   for (int64_t row = begin; row < begin + stride; ++row) {
     for (int vector = 0; vector < call.Vectors(); vector += kVectors) {
-      DotTile<kFormat, kRows, kVectors>(matrix, x, scaled, {row, stride, end}, vector, finishers);
+      DotTile<Decode, kRows, kVectors>(matrix, x, scaled, {row, stride, end}, vector, finishers);
     }
   }
 }
 
 }  // namespace
 
-void GemvAlongRows(const Workers& workers, const GemvCall& call) {
-  const bool rescales_x = call.scales.grid && call.scales.block_columns < kPairWidth;
+void GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts) {
   const int64_t step_bytes = kRowsInStep * call.Terms() * SizeOf(call.a.format);
-  const int64_t task_rows =
-      kRowsInStep * std::max<int64_t>(rescales_x ? 64 : 1, kTaskBytes / step_bytes);
+  const int64_t task_rows = kRowsInStep * std::max<int64_t>(HasShortBlocks(call.scales) ? 64 : 1,
+                                                            kTaskBytes / step_bytes);
   const int64_t parts = CeilDiv(call.Outputs(), task_rows);
-  WithFloatFormat(call.a.format, [&](auto tag) {
+  WithDecoder(call.a.format, shifts, [&]<typename Decode>(Decode) {
     constexpr int kRowsOfFour = kWidth == 16 ? 4 : 2;
-    const auto dot = call.Vectors() == 1   ? DotRows<tag.value, 4, 1>
-                     : call.Vectors() == 2 ? DotRows<tag.value, 4, 2>
-                                           : DotRows<tag.value, kRowsOfFour, 4>;
+    const auto dot = call.Vectors() == 1   ? DotRows<Decode, 4, 1>
+                     : call.Vectors() == 2 ? DotRows<Decode, 4, 2>
+                                           : DotRows<Decode, kRowsOfFour, 4>;
     workers.RunRanges(call.Matrices() * parts, MatrixBytes(call), [&](int64_t first, int64_t last) {
       for (int64_t entry = first / parts; entry * parts < last; ++entry) {
         const int64_t begin = std::max<int64_t>(0, first - entry * parts) * task_rows;
@@ -127,13 +137,6 @@ void GemvAlongRows(const Workers& workers, const GemvCall& call) {
       }
     });
   });
-}
-
-void Gemv(const Workers& workers, const GemvCall& given) {
-  const Widened x(given.x);
-  GemvCall call = given;
-  call.x = x.array;
-  (call.transpose ? GemvDownColumns : GemvAlongRows)(workers, call);
 }
 
 }  // namespace jaxops

@@ -37,6 +37,17 @@ def test_all_codes_decode_exactly(run, dtype, trans, x_dtype):
 
 @everywhere
 @pytest.mark.parametrize("trans", "NT")
+@pytest.mark.parametrize("size", [2.0**-100, 1.0, 65535.0, 65536.0, 2.0**100])
+def test_finite_codes_times_any_size(run, trans, size):
+    codes = np.arange(256, dtype=np.uint8).view("float8_e4m3fn")
+    codes = codes[np.isfinite(codes)]
+    x = np.full(len(codes), size, "float32")
+    result = run(jaxops.gemv, np.diag(codes), x, trans=trans)
+    np.testing.assert_array_equal(result, codes.astype(float) * size)
+
+
+@everywhere
+@pytest.mark.parametrize("trans", "NT")
 @pytest.mark.parametrize(
     ("shape", "block", "scale_dtype", "vectors", "x_dtype"),
     [

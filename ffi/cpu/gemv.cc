@@ -1,0 +1,53 @@
+// Prepares gemv's vectors, and picks the direction and the decoder.
+#include "cpu/gemv.h"
+
+#include <vector>
+
+namespace jaxops {
+namespace {
+
+bool IsFinite(const Array& array) {
+  const Stream<kAny> values{array.data, array.format};
+  Floats zeros = {};
+  ForEachVector(0, array.Count(array.rank),
+                [&](int64_t at, auto lanes) { zeros += 0 * values.Load(at, lanes); });
+  return Sum(zeros) == 0;
+}
+
+bool CanShift(const GemvCall& call) {
+  const Array& grid = call.scales.grid;
+  const bool splits_steps = grid && grid.Size(-1) > 1 &&
+                            call.scales.block_columns % ShiftingDecoder::kStep &&
+                            !(call.transpose && grid.Size(-2) == 1);
+  return call.a.format == ShiftingDecoder::kFormat && ShiftingDecoder::Pays() && !splits_steps;
+}
+
+void MultiplyShifted(const Workers& workers, GemvCall call) {
+  const int64_t vectors = call.x.Count(call.x.rank - 1), terms = call.Terms();
+  const int64_t padded = call.transpose ? terms : RoundUp(terms, ShiftingDecoder::kStep);
+  std::vector<float> grown(vectors * padded);
+  for (int64_t v = 0; v < vectors; ++v) {
+    const float* const x = static_cast<const float*>(call.x.At(v * terms));
+    std::transform(x, x + terms, &grown[v * padded], [](float f) { return f * kShiftingFactor; });
+  }
+  call.x.data = grown.data(), call.x.sizes[call.x.rank - 1] = padded;
+  if (call.transpose) return GemvDownColumns(workers, call, true);
+  TransposeEach<kWidth, ShiftingDecoder::kParts>(grown.data(), grown.size());
+  GemvAlongRows(workers, call, true);
+}
+
+}  // namespace
+
+void Gemv(const Workers& workers, const GemvCall& given) {
+  const Widened x(given.x);
+  GemvCall call = given;
+  call.x = x.array;
+  if (CanShift(call)) {
+    MultiplyShifted(workers, call);
+    // Otherwise a vector may have overflowed, or a NaN spoiled the sums beside its own.
+    if (IsFinite(call.result)) return;
+  }
+  (call.transpose ? GemvDownColumns : GemvAlongRows)(workers, call, false);
+}
+
+}  // namespace jaxops
