@@ -1,4 +1,4 @@
-// Prepares gemv's vectors, and picks the direction and the decoder.
+// What comes before and after gemv's products: the vectors, the choice of a kernel, the results.
 #include "cpu/gemv.h"
 
 #include <vector>
@@ -37,6 +37,16 @@ void MultiplyShifted(const Workers& workers, GemvCall call) {
 }
 
 }  // namespace
+
+void Matrix::Finish(int vector, Range outputs, float* products) const {
+  const Finisher finisher = call.FinisherOf(entry, vector);
+  const Stream<kAny> y{finisher.y, finisher.y_format},
+      result{finisher.result, finisher.result_format};
+  ForEachVector(outputs.begin, outputs.end, [&](int64_t at, auto lanes) {
+    const Floats product = FloatStream{products}.Load(at - outputs.begin, lanes);
+    result.Store(at, lanes, finisher.Combine(product, [&] { return y.Load(at, lanes); }));
+  });
+}
 
 void Gemv(const Workers& workers, const GemvCall& given) {
   const Widened x(given.x);

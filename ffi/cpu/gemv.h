@@ -15,6 +15,10 @@ void GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts);
 
 inline constexpr int64_t kBytesAhead = 512;
 
+struct Range {
+  int64_t begin, end;
+};
+
 // One entry of the batch.
 struct Matrix {
   const GemvCall& call;
@@ -35,6 +39,9 @@ struct Matrix {
   const char* Row(int64_t row) const {
     return a + row * columns * SizeOf(kFormat);
   }
+
+  // Stores the results for a range of one vector's outputs. `products` starts with that range.
+  void Finish(int vector, Range outputs, float* products) const;
 };
 
 inline int64_t MatrixBytes(const GemvCall& call) {

@@ -15,10 +15,6 @@ constexpr int64_t kChainRows = kChainSteps * kRows;
 constexpr int64_t kPanelSums = 4096;
 constexpr int64_t kWantedTasks = 32;
 
-struct Range {
-  int64_t begin, end;
-};
-
 // Adds `rows[r][column] * factors[vector][r]` to `sums[vector * stride + column]`.
 template <typename Decode, int kKnownVectors>
 JAXOPS_INLINE void AddRows(Decode& decoder, const char* const* rows, const float (*factors)[kRows],
@@ -127,13 +123,7 @@ void FinishPanel(const Matrix& matrix, bool scaled, float unit, Range panel, con
     } else {
       std::transform(totals, totals + width, products, [=](double total) { return total * unit; });
     }
-    const Finisher finisher = call.FinisherOf(matrix.entry, v);
-    const Stream<kAny> y{finisher.y, finisher.y_format},
-        result{finisher.result, finisher.result_format};
-    ForEachVector(panel.begin, panel.end, [&](int64_t at, auto lanes) {
-      const Floats product = FloatStream{products}.Load(at - panel.begin, lanes);
-      result.Store(at, lanes, finisher.Combine(product, [&] { return y.Load(at, lanes); }));
-    });
+    matrix.Finish(v, panel, products);
   }
 }
 

@@ -23,8 +23,8 @@ struct TileRows {
 };
 
 template <typename Decode, int kRows, int kVectors>
-void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile, int first_vector,
-             const Finisher* finishers) {
+JAXOPS_INLINE void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile,
+                           int first_vector, float* products, int64_t products_stride) {
   constexpr Format kFormat = Decode::kFormat;
   const GemvCall& call = matrix.call;
   const int64_t terms = matrix.columns, block = scaled ? call.scales.block_columns : terms;
@@ -90,7 +90,7 @@ void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile, i
   const float unit = decoder.MissedNan() ? NAN : Decode::kUnit;
   for (int64_t r = 0, row = tile.first; r < kRows && row < tile.end; ++r, row += tile.stride) {
     for (int v = 0; v < Min(kVectors, call.Vectors() - first_vector); ++v) {
-      finishers[first_vector + v](row, totals[r][v] * unit);
+      products[(first_vector + v) * products_stride + r * tile.stride] = totals[r][v] * unit;
     }
   }
 }
@@ -107,15 +107,20 @@ void DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
   }
   const float* const x = by_column ? scaled_x.data() : matrix.x;
   const bool scaled = IsFp8(Decode::kFormat) && scales.grid && !by_column;
-  Finisher finishers[kMostVectors];
-  for (int vector = 0; vector < call.Vectors(); ++vector)
-    finishers[vector] = call.FinisherOf(matrix.entry, vector);
-  const int64_t stride = CeilDiv(end - begin, kRows);
-  for (int64_t row = begin; row < begin + stride; ++row) {
+  const int64_t count = end - begin, stride = CeilDiv(count, kRows);
+  for (int at = 0; at < kBytesAhead; at += 64) {
+    for (int r = 0; r < kRows; ++r)
+      __builtin_prefetch(matrix.Row<Decode::kFormat>(begin + r * stride) + at);
+  }
+  const std::unique_ptr<float[]> products(new float[call.Vectors() * count]);
+  for (int64_t row = 0; row < stride; ++row) {
     for (int vector = 0; vector < call.Vectors(); vector += kVectors) {
-      DotTile<Decode, kRows, kVectors>(matrix, x, scaled, {row, stride, end}, vector, finishers);
+      DotTile<Decode, kRows, kVectors>(matrix, x, scaled, {begin + row, stride, end}, vector,
+                                       &products[row], count);
     }
   }
+  for (int vector = 0; vector < call.Vectors(); ++vector)
+    matrix.Finish(vector, {begin, end}, &products[vector * count]);
 }
 
 }  // namespace

@@ -50,7 +50,7 @@ void Workers::Share(int64_t count, int64_t helpers,
     const KeepSubnormals subnormals;
     // Long runs of tasks keep the hardware's prefetchers going, and short ones end together.
     for (int64_t first = progress->claimed; first < count;) {
-      const int64_t end = first + std::max<int64_t>(1, (count - first) / (2 * (helpers + 1)));
+      const int64_t end = first + std::max<int64_t>(1, 3 * (count - first) / (4 * (helpers + 1)));
       if (!progress->claimed.compare_exchange_weak(first, end)) continue;
       try {
         (*shared_visit)(first, end);
