@@ -51,6 +51,18 @@ def test_a_scan_over_layers_copies_no_weights(implementation):
     assert layers.lower(stack, x).compile().memory_analysis().temp_size_in_bytes < stack[0].nbytes
 
 
+def test_a_stack_that_a_loop_updates_is_not_copied():
+    def add_row(at, carry):
+        cache, x = carry
+        cache = cache.at[at, :, at].set(x)
+        return cache, jaxops.gemv(cache, x, index=at)
+
+    cache, x = normal(0, (50, 3, 64, 64)), normal(1, (3, 64))
+    program = jax.jit(lambda *carry: jax.lax.fori_loop(0, 4, add_row, carry), donate_argnums=0)
+    memory = program.lower(cache, x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < cache.nbytes / 10
+
+
 def test_routing_under_vmap_and_grad(run):
     experts, tokens, routes = normal(0, (4, 6, 8)), normal(1, (5, 8)), np.array([3, 0, 3, 1, 0])
 

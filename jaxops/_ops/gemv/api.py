@@ -128,6 +128,8 @@ def _as_index(value: Any, a_shape: Shape) -> jax.Array:
 def _as_one_stack(a: jax.Array, scale: Any, index: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
     """Makes all leading axes of `a` one, and has the index pick each matrix of `a[index]`."""
     size, *inner = a.shape[:-2]
+    # Otherwise XLA fuses an update of the stack into our reshapes, and copies the stack for it.
+    a = jax.lax.optimization_barrier(a)
     if scale is not None and prod(scale.shape[:-2]) > 1:
         scale = jnp.broadcast_to(scale, (*a.shape[:-2], *scale.shape[-2:]))
     if inner:
