@@ -58,6 +58,8 @@ def test_finite_codes_times_any_size(run, trans, size):
         ((320, 576), (128, 128), "float32", 11, "float16"),
         ((130, 301), (128, 128), "float32", 16, "bfloat16"),
         ((130, 300), (128, 128), "float32", 1, "float32"),
+        ((70, 4360), (128, 128), "float32", 1, "float32"),
+        ((260, 1100), (16, 12), "float32", 5, "float32"),
         ((72, 512), (1, 128), "float32", 8, "bfloat16"),
         ((260, 288), (1, 32), "float8_e8m0fnu", 4, "bfloat16"),
         ((11, 50), (3, 7), "float8_e8m0fnu", 2, "float32"),

@@ -30,15 +30,18 @@ class Along(NamedTuple):
 
 
 def window_scales(
-    ref: Any, layout: Layout, windows: Sequence[Window], block: Sequence[int]
+    ref: Any, layout: Layout, windows: Sequence[Window], block: Sequence[int], run: int = 1
 ) -> jax.Array:
-    """The float32 scales for what `layout.load` gives for two windows of the matrix."""
+    """The float32 scales for what `layout.load` gives for two windows of the matrix.
+
+    With a `run`, there is one for that many columns, and `layout` is that of `Layout.sum_runs`.
+    """
 
     def part(rows: Window, columns: Window) -> jax.Array:
-        grid = [Along(0, rows.start, block[0]), Along(1, columns.start, block[1])]
-        return gather_scales(ref, layout, (rows.size, columns.size), grid)
+        grid = [Along(0, rows.start, block[0]), Along(1, columns.start, block[1], run)]
+        return gather_scales(ref, layout, (rows.size, columns.size // run), grid)
 
-    rows, columns = map(pieces, windows, layout.granules)
+    rows, columns = map(pieces, windows, (layout.granules[0], layout.granules[1] * run))
     return lax.concatenate([lax.concatenate([part(r, c) for c in columns], 1) for r in rows], 0)
 
 

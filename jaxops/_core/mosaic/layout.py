@@ -1,6 +1,7 @@
 """How a block's 128 threads hold an array, and loads and stores of ragged windows."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
 from jax.typing import DTypeLike
 
 from jaxops._core.chip import target_chip
@@ -223,6 +226,29 @@ class Layout:
             low, high, *odd = _split(value, [Window(0, half)] * 2, axis)
             value = lax.concatenate([combine(low, high), *odd], axis)
         return value
+
+    def sum_runs(self, value: jax.Array, summed: "Layout") -> jax.Array:
+        """Adds up each run of the last axis in a chain. `summed` is this layout with runs of 1."""
+        run = self.granules[-1] // summed.granules[-1]
+        shape = (*value.shape[:-1], value.shape[-1] // run)
+        if target_chip().interpreted:
+            return value.reshape(*shape, run).sum(-1)
+
+        fusing_add = functools.partial(arith.addf, fastmath=arith.FastMathFlags.contract)
+
+        def chain(register: Any) -> Any:
+            terms = (vector.extract(register, [], [at]) for at in range(run))
+            total = functools.reduce(fusing_add, terms)
+            return vector.broadcast(ir.VectorType.get((1,), total.type), total)
+
+        return plgpu.inline_mgpu(
+            arg_types=(self.mosaic,),
+            return_type=plgpu.ShapeDtypeStruct(shape, value.dtype, summed.mosaic),
+        )(
+            lambda _, array: with_registers(
+                list(map(chain, array.registers.flat)), shape, summed.mosaic.to_mgpu()
+            )
+        )(value)
 
     def _gather(self, ref: Any, selection: Selection, axis: int = 0) -> jax.Array:
         windows = _windows(selection)

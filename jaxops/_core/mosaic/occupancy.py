@@ -5,6 +5,8 @@ from jaxops._core.mosaic.layout import THREADS
 from jaxops._core.shapes import round_up
 
 MOST_REGISTERS = 255
+# The shared memory of a multiprocessor that blocks may use.
+SHARED_BYTES = 227 * 2**10
 _REGISTER_FILE = 65536
 _MOST_BLOCKS = 16
 

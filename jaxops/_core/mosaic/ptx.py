@@ -31,6 +31,11 @@ def sync_block() -> None:
         run_ptx("bar.sync 0;")
 
 
+def start_loads() -> None:
+    """Starts the loads so far. To save registers, the assembler would start each near its use."""
+    sync_block()
+
+
 def prefetch_to_l2(ref: Any) -> None:
     """Starts to fetch a contiguous ref, at no cost in registers. It must be 16-byte aligned."""
     # `plgpu.async_prefetch` takes at most 256 elements along an axis.

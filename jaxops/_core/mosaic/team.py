@@ -7,6 +7,7 @@ barrier orders memory only within a block, and a busy H100 does return stale val
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -72,10 +73,19 @@ again:
 """
 
 
+def _mailboxes_shape(size: int, swapped_shape: Shape) -> Shape:
+    # Two sets of mailboxes take turns. In each, the place after the members' is the outbox.
+    return (2, size + 1, *swapped_shape)
+
+
+def mailbox_bytes(size: int, swapped_shape: Shape) -> int:
+    """The shared memory that each block of a team needs."""
+    return 4 * math.prod(_mailboxes_shape(size, swapped_shape)) if size > 1 else 0
+
+
 def team_resources(size: int, blocks: int, swapped_shape: Shape) -> tuple[list[Any], list[Any]]:
     """The extra outputs and the scratch that a launch passes to `Team.open`, in that order."""
-    # Two sets of mailboxes take turns. In each, the place after the members' is the outbox.
-    mailboxes = (2, size + 1, *swapped_shape)
+    mailboxes = _mailboxes_shape(size, swapped_shape)
     if target_chip().interpreted:
         # The interpreter cannot reach another block's shared memory, so it uses global memory.
         shared = jax.ShapeDtypeStruct((blocks, *mailboxes), jnp.float32)

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxops._core import fp8
 from jaxops._core.mosaic.blocks import Along, gather_scales
 from jaxops._core.mosaic.launch import launch
+from jaxops._core.mosaic.ptx import start_loads
 from jaxops._core.mosaic.team import Team
 from jaxops._core.mosaic.tiling import Index, Tiles, Window, ravel
 from jaxops._ops.gemv import math
@@ -47,6 +48,8 @@ def contract(operands: Operands, options: Options) -> jax.Array:
             grid = in_matrix_order(options.transpose, along, Along(0, 0, problem.terms))
             shape = layout.held_shape([vectors, plan.tile_outputs])
             term_scales, output_scales = None, gather_scales(own.scale, layout, shape, grid)
+        if jax.tree.leaves((own_extras, output_scales)):
+            start_loads()
         block = Block(own.a, own.x, *windows, options.code_type, term_scales, problem.block)
         steps = Steps(
             problem.terms, plan.step_terms, split * team.size + team.rank, plan.splits * team.size

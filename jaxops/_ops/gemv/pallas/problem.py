@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from jaxops._core.dtypes import DType
 
 
@@ -24,6 +26,11 @@ class Problem:
     @property
     def row_bytes(self) -> int:
         return (self.outputs if self.transposed else self.terms) * self.a_dtype.itemsize
+
+    @property
+    def has_wider_vectors(self) -> bool:
+        """Then the loads of the vectors, from the L1 cache, can outweigh those of the matrix."""
+        return self.x_dtype == np.float32 and self.a_dtype != np.float32
 
     @property
     def block_terms(self) -> int:

@@ -4,16 +4,14 @@ import dataclasses
 import math
 
 from jaxops._core.chip import target_chip
-from jaxops._core.mosaic.occupancy import resident_teams
-from jaxops._core.mosaic.team import LARGEST_TEAM
+from jaxops._core.mosaic.occupancy import SHARED_BYTES, resident_teams
+from jaxops._core.mosaic.team import LARGEST_TEAM, mailbox_bytes
 from jaxops._core.shapes import ceil_div
 from jaxops._ops.gemv.pallas.problem import Problem
 from jaxops._ops.gemv.pallas.work import Product
 
 # Longer float32 chains would break the error bound.
 MOST_STEPS = 32
-# The sums that the mailboxes of a team may take in shared memory.
-MOST_SWAPPED = 2**13
 # Measured on an H100. Only their ratios matter.
 BYTES_PER_MICROSECOND_EACH = 24_000
 STEP_MICROSECONDS = 0.8
@@ -66,8 +64,12 @@ def share_terms(problem: Problem, alone: Plan, tile_registers: int) -> Plan:
         return waves * wave(resident) + (rest > 0) * wave(rest) + (splits > 1) * second_launch
 
     splits = {resident_teams(registers) // tiles, ceil_div(steps, MOST_STEPS), ceil_div(steps, 4)}
-    largest_team = min(LARGEST_TEAM, MOST_SWAPPED // (problem.vectors * alone.tile_outputs))
-    candidates = [(size, 1) for size in range(1, max(1, largest_team) + 1)]
+    # The mailboxes leave room for three blocks on a multiprocessor.
+    candidates = [
+        (size, 1)
+        for size in range(1, LARGEST_TEAM + 1)
+        if 3 * mailbox_bytes(size, (problem.vectors, alone.tile_outputs)) <= SHARED_BYTES
+    ]
     candidates += [(1, min(count, steps)) for count in sorted(splits) if count > 1]
     team_size, chosen_splits = min(
         (each for each in candidates if math.prod(each) <= steps <= math.prod(each) * MOST_STEPS),

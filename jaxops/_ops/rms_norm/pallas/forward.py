@@ -12,6 +12,7 @@ from jaxops._core import fp8
 from jaxops._core.dtypes import DType
 from jaxops._core.mosaic.launch import launch
 from jaxops._core.mosaic.layout import THREADS, convert
+from jaxops._core.mosaic.ptx import start_loads
 from jaxops._core.mosaic.team import LARGEST_TEAM, Team
 from jaxops._core.mosaic.tiling import Index
 from jaxops._core.shapes import Shape, full_shape
@@ -92,9 +93,12 @@ def _finish(
     find_summary: Callable[[], Summary | None],
 ) -> None:
     y_ref, scale_ref, sum_ref = outputs
-    y = _load_sum(stored, tile, own_rows, inputs)
     # Widened only where they are used, these take half the registers until then.
     parameters = [tile.load(ref, own_rows, None) for ref in (inputs.weight, inputs.bias)]
+    # Up to 11% faster for whole rows along the last axis, and up to 3% slower for others.
+    if tile.team_size == tile.parts == 1 and not tile.width and jax.tree.leaves(parameters):
+        start_loads()
+    y = _load_sum(stored, tile, own_rows, inputs)
     if sum_ref is not None:
         tile.store(sum_ref, own_rows, y)
     if options.eps is not None:
