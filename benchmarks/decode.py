@@ -1,4 +1,4 @@
-"""Times a step of greedy decoding, in a run of eight, with Llama-3-8B's shapes and random weights.
+"""Times a step of greedy decoding, in a run of 127, with Llama-3-8B's shapes and random weights.
 
 python -m benchmarks.decode --weights=bf16,fp8 --modes=unrolled,scan
 """
@@ -26,7 +26,6 @@ _MATRICES = {
     "down": (4096, 14336),
 }
 _VOCABULARY, _CONTEXT = 128256, 128
-_TOKENS = 8
 
 
 def _arguments(config: llama.Config, weights: str, stacked: bool, key: jax.Array) -> list[Any]:
@@ -51,16 +50,11 @@ def _arguments(config: llama.Config, weights: str, stacked: bool, key: jax.Array
         "norm": gain,
         "head": matrix(key, (_VOCABULARY, config.hidden_size)),
     }
-    return [model, llama.empty_cache(config, _CONTEXT)]
+    return [model, jnp.full(_CONTEXT, -1).at[0].set(0)]
 
 
-def _decode(config: llama.Config, ops: llama.Ops, model: Any, cache: jax.Array) -> jax.Array:
-    def add_token(carry: Any, position: jax.Array) -> Any:
-        cache, token = carry
-        logits, cache = llama.step(config, ops, model, cache, token, position)
-        return (cache, jnp.argmax(logits)), logits
-
-    return jax.lax.scan(add_token, (cache, jnp.int32(0)), jnp.arange(_TOKENS))[1]
+def _decode(config: llama.Config, ops: llama.Ops, model: Any, tokens: jax.Array) -> jax.Array:
+    return llama.generate(config, ops, model, tokens)[1]
 
 
 def cases() -> Iterator[Case]:
@@ -72,10 +66,10 @@ def cases() -> Iterator[Case]:
         yield Case(
             {"weights": weights, "mode": mode},
             make_arguments,
-            _TOKENS * bytes_of(model),
+            (_CONTEXT - 1) * bytes_of(model),
             0,
             [with_jax(name, functools.partial(_decode, config, ops)) for name, ops in named],
-            _TOKENS,
+            _CONTEXT - 1,
             is_program=True,
         )
 

@@ -48,19 +48,12 @@ def load(config: llama.Config, tensors: dict[str, Any], weights: str, stacked: b
 
 
 def decode(config: llama.Config, ops: llama.Ops, model: Any, prompt: list[int]) -> Any:
-    """Returns the new tokens, their rate, and the logits after each token of the prompt."""
-    step = jax.jit(functools.partial(llama.step, config, ops), donate_argnums=1)
-    cache = llama.empty_cache(config, len(prompt) + _TOKENS.value)
-    prompt_logits, tokens = [], []
-    for position, token in enumerate(prompt):
-        logits, cache = step(model, cache, token, position)
-        prompt_logits.append(np.asarray(logits))
+    """Returns what `llama.generate` does, and the tokens a second, those of the prompt included."""
+    tokens = jnp.array(prompt + [-1] * _TOKENS.value)
+    program = jax.jit(functools.partial(llama.generate, config, ops)).lower(model, tokens).compile()
     start = time.perf_counter()
-    for position in range(len(prompt), len(prompt) + _TOKENS.value):
-        tokens.append(int(np.argmax(np.asarray(logits))))
-        logits, cache = step(model, cache, tokens[-1], position)
-    logits.block_until_ready()
-    return tokens, len(tokens) / (time.perf_counter() - start), np.stack(prompt_logits)
+    tokens, log_chances = jax.device_get(program(model, tokens))
+    return tokens.tolist(), log_chances, len(tokens) / (time.perf_counter() - start)
 
 
 def main(_: list[str]) -> None:
@@ -71,13 +64,12 @@ def main(_: list[str]) -> None:
         raise app.UsageError("--prompt is empty.")
     config = llama.Config(*(settings[name] for name in llama.Config._fields))
     model = load(config, tensors, _WEIGHTS.value, _SCAN.value)
-    tokens, rate, logits = decode(config, llama.JAXOPS, model, prompt)
-    print(tokenizer.decode(prompt + tokens), end="\n\n")
+    tokens, log_chances, rate = decode(config, llama.JAXOPS, model, prompt)
+    print(tokenizer.decode(prompt[:1] + tokens), end="\n\n")
     if len(prompt) > 1:
-        chances = jax.nn.log_softmax(logits)[np.arange(len(prompt) - 1), np.array(prompt[1:])]
-        print(f"perplexity of the prompt: {np.exp(-chances.mean()):.3f}")
+        print(f"perplexity of the prompt: {np.exp(-log_chances[: len(prompt) - 1].mean()):.3f}")
     print(f"jaxops:    {rate:.1f} tokens/s", flush=True)
-    plain_rate = max(decode(config, ops, model, prompt)[1] for ops in llama.PLAIN)
+    plain_rate = max(decode(config, ops, model, prompt)[2] for ops in llama.PLAIN)
     print(f"plain JAX: {plain_rate:.1f} tokens/s")
 
 

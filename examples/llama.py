@@ -1,10 +1,11 @@
-"""One decoding step of a Llama, on jaxops or on plain JAX. Activations are float32."""
+"""Greedy decoding with a Llama, on jaxops or on plain JAX. Activations are float32."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 import jaxops
 
@@ -27,78 +28,117 @@ class Ops(NamedTuple):
     project: Callable[..., jax.Array]
 
 
-def _plain_add_norm(x: Any, residual: Any, weight: Any, eps: float) -> tuple[jax.Array, jax.Array]:
-    total = x + residual
-    return total * jax.lax.rsqrt(jnp.mean(total * total) + eps) * weight, total
-
-
-def _plain_matrix(a: Any, index: Any) -> jax.Array:
-    a = a if index is None else a[index]
-    return a.dequantize() if isinstance(a, jaxops.Quantized) else a.astype(jnp.float32)
-
-
-JAXOPS = Ops(jaxops.add_rms_norm, jaxops.gemv)
-# Which spelling XLA runs faster depends on the dtype and the device.
-PLAIN = (
-    Ops(_plain_add_norm, lambda a, x, index=None: _plain_matrix(a, index) @ x),
-    Ops(_plain_add_norm, lambda a, x, index=None: jnp.sum(_plain_matrix(a, index) * x, -1)),
-)
-
-
 def store(matrix: Any, weights: str) -> Any:
     if weights == "fp8":
         return jaxops.quantize(matrix, FP8_BLOCKS)
     return jnp.asarray(matrix, {"bf16": jnp.bfloat16, "f32": jnp.float32}[weights])
 
 
-def empty_cache(config: Config, length: int) -> jax.Array:
-    depth = config.hidden_size // config.num_attention_heads
-    return jnp.zeros((config.num_hidden_layers, 2, config.num_key_value_heads, length, depth))
+def _pick(stack: Any, index: Any) -> Any:
+    """`stack[index]`. Without negative indices, XLA's GPU backend needs no copy for it."""
+
+    def pick(leaf: jax.Array) -> jax.Array:
+        return lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False)
+
+    return stack if index is None else jax.tree.map(pick, stack)
 
 
-def _attend(config: Config, qkv: jax.Array, cache: jax.Array, layer: Any, position: Any) -> Any:
-    *_, groups, length, depth = cache.shape
-    rotated, values = jnp.split(qkv.reshape(-1, depth), [config.num_attention_heads + groups])
-    angles = position * config.rope_theta ** (-jnp.arange(0, depth, 2) / depth)
-    (first, second), cos, sin = jnp.split(rotated, 2, -1), jnp.cos(angles), jnp.sin(angles)
+def _plain_add_norm(x: Any, residual: Any, weight: Any, eps: float) -> tuple[jax.Array, jax.Array]:
+    total = x + residual
+    return total * lax.rsqrt(jnp.mean(total * total) + eps) * weight, total
+
+
+def _plain_dot(a: Any, x: jax.Array, index: Any = None) -> jax.Array:
+    return jnp.einsum("...ij,...j->...i", _widen(_pick(a, index)), x)
+
+
+def _plain_sum(a: Any, x: jax.Array, index: Any = None) -> jax.Array:
+    return jnp.sum(_widen(_pick(a, index)) * x[..., None, :], -1)
+
+
+def _widen(a: Any) -> jax.Array:
+    return a.dequantize() if isinstance(a, jaxops.Quantized) else a.astype(jnp.float32)
+
+
+JAXOPS = Ops(jaxops.add_rms_norm, jaxops.gemv)
+# Which spelling XLA runs faster depends on the dtype and the device.
+PLAIN = (Ops(_plain_add_norm, _plain_dot), Ops(_plain_add_norm, _plain_sum))
+
+
+def _attend(ops: Ops, qkv: jax.Array, cache: Any, layer: Any, position: Any, turn: Any) -> Any:
+    """Attends to the cache and to the token itself. Also returns the token's keys and values."""
+    (_, groups, _, length, depth), (cos, sin) = cache[0].shape, turn
+    rotated, values = jnp.split(qkv.reshape(-1, 1, depth), [len(qkv) // depth - groups])
+    first, second = jnp.split(rotated, 2, -1)
     rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-    queries, keys = jnp.split(rotated, [config.num_attention_heads])
-    entry = jnp.stack([keys, values])[None, :, :, None]
-    cache = jax.lax.dynamic_update_slice(cache, entry, (layer, 0, 0, position, 0))
-    keys, values = cache[layer, 0, :, None], cache[layer, 1, :, None]
-    scores = jnp.sum(queries.reshape(groups, -1, 1, depth) * keys, -1) / depth**0.5
-    weights = jax.nn.softmax(jnp.where(jnp.arange(length) <= position, scores, -jnp.inf))
-    return jnp.sum(weights[..., None] * values, -2).ravel(), cache
+    queries, keys = rotated[:-groups].reshape(groups, -1, depth), rotated[-groups:]
+    is_seen, is_own = jnp.arange(length) <= position, jnp.arange(length) == position
+    if jax.default_backend() == "cpu":
+        project = ops.project
+        own_scores = _plain_sum(keys[:, None], queries)
+        scores = jnp.where(is_own, own_scores, project(cache[0], queries, index=layer))
+    else:
+        # A launch costs more than these products do, and XLA makes two kernels of this spelling.
+        project = _plain_sum
+        scores = project(jnp.where(is_own[:, None], keys[:, None], _pick(cache[0], layer)), queries)
+    shares = jax.nn.softmax(jnp.where(is_seen, scores / depth**0.5, -jnp.inf))
+    own = jnp.sum(shares * is_own, -1, keepdims=True) * values
+    return (project(cache[1], shares, index=layer) + own).ravel(), jnp.stack([keys, values])
 
 
-def step(config: Config, ops: Ops, model: Any, cache: Any, token: Any, position: Any) -> Any:
+def _step(config: Config, ops: Ops, model: Any, cache: Any, token: Any, position: Any) -> Any:
     """Returns the logits and the new cache. A list of layers is unrolled, and a stack scanned."""
-
-    layers = model["layers"]
+    layers, (count, groups, _, _, depth) = model["layers"], cache[0].shape
     is_stack = not isinstance(layers, list)
+    angles = position * config.rope_theta ** (-jnp.arange(0, depth, 2) / depth)
+    turn = jnp.cos(angles), jnp.sin(angles)
 
     def layer(number: Any, carry: Any) -> Any:
         weights, index = (layers, number) if is_stack else (layers[number], None)
 
         def add_norm(name: str, x: jax.Array, stream: jax.Array) -> Any:
-            gain = weights[name][index] if is_stack else weights[name]
-            return ops.add_norm(x, stream, gain, eps=config.rms_norm_eps)
+            return ops.add_norm(x, stream, _pick(weights[name], index), eps=config.rms_norm_eps)
 
         def project(name: str, x: jax.Array) -> jax.Array:
             return ops.project(weights[name], x, index=index)
 
-        x, stream, cache = carry
+        x, stream, entries = carry
         x, stream = add_norm("attention_norm", x, stream)
-        x, cache = _attend(config, project("qkv", x), cache, number, position)
+        x, entry = _attend(ops, project("qkv", x), cache, number, position, turn)
         x, stream = add_norm("mlp_norm", project("out", x), stream)
         gate, up = jnp.split(project("gate_up", x), 2)
-        return project("down", jax.nn.silu(gate) * up), stream, cache
+        entries = lax.dynamic_update_index_in_dim(
+            entries, entry, number, 0, allow_negative_indices=False
+        )
+        return project("down", jax.nn.silu(gate) * up), stream, entries
 
-    carry = model["embedding"][token].astype(jnp.float32), jnp.zeros(config.hidden_size), cache
+    x = model["embedding"][token].astype(jnp.float32)
+    carry = x, jnp.zeros_like(x), jnp.zeros((count, 2, groups, 1, depth))
     if is_stack:
-        carry, _ = jax.lax.scan(lambda c, n: (layer(n, c), None), carry, jnp.arange(len(cache)))
+        carry = lax.fori_loop(0, count, layer, carry)
     else:
-        for number in range(len(layers)):
+        for number in range(count):
             carry = layer(number, carry)
-    x, _ = ops.add_norm(*carry[:2], model["norm"], eps=config.rms_norm_eps)
-    return ops.project(model["head"], x), carry[2]
+    x, stream, entries = carry
+    x, _ = ops.add_norm(x, stream, model["norm"], eps=config.rms_norm_eps)
+    keys = lax.dynamic_update_index_in_dim(cache[0], entries[:, 0], position, 3)
+    values = lax.dynamic_update_index_in_dim(cache[1], entries[:, 1], position, 4)
+    return ops.project(model["head"], x), (keys, values)
+
+
+def generate(config: Config, ops: Ops, model: Any, tokens: jax.Array) -> Any:
+    """Fills in the tokens that are -1. Returns all but the first, and their log-probabilities."""
+    heads = config.num_hidden_layers, config.num_key_value_heads, 1
+    length, depth = len(tokens), config.hidden_size // config.num_attention_heads
+
+    def add_token(carry: Any, position: jax.Array) -> Any:
+        # Otherwise XLA widens plain JAX's weights ahead of the loop, which then reads more bytes.
+        weights, position = lax.optimization_barrier((model, position))
+        cache, token = carry
+        logits, cache = _step(config, ops, weights, cache, token, position)
+        given = tokens[position + 1]
+        token = jnp.where(given < 0, jnp.argmax(logits), given)
+        return (cache, token), (token, logits[token] - jax.nn.logsumexp(logits))
+
+    cache = jnp.zeros((*heads, length, depth)), jnp.zeros((*heads, depth, length))
+    return lax.scan(add_token, (cache, tokens[0]), jnp.arange(length - 1))[1]

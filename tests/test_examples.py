@@ -10,13 +10,14 @@ import safetensors.numpy
 import jaxops
 from examples import llama, load_fp8
 from examples.solve import solve
+from tests import oracle
 from tests.support import assert_same_bits, in_new_process, normal
 
 CONFIG = llama.Config(2, 4, 2, 32, 1e-5, 1e4)
 MATRICES = {"qkv": (64, 32), "out": (32, 32), "gate_up": (96, 32), "down": (32, 48)}
 
 
-def logits_of(ops, weights, stacked):
+def random_model(weights):
     layers = [
         {
             name: llama.store(normal(seed, shape, scale=0.2), weights)
@@ -25,26 +26,49 @@ def logits_of(ops, weights, stacked):
         | {"attention_norm": normal(seed, 32), "mlp_norm": normal(seed + 2, 32)}
         for seed in range(2)
     ]
-    model = {
-        "embedding": normal(4, (10, 32)),
-        "layers": jax.tree.map(lambda *each: jnp.stack(each), *layers) if stacked else layers,
-        "norm": normal(5, 32),
-        "head": llama.store(normal(6, (10, 32)), weights),
-    }
-    step, cache = (
-        jax.jit(functools.partial(llama.step, CONFIG, ops)),
-        llama.empty_cache(CONFIG, 4),
-    )
-    for position, token in enumerate([3, 1, 4]):
-        logits, cache = step(model, cache, token, position)
-    return logits
+    head = llama.store(normal(6, (10, 32)), weights)
+    return {"embedding": normal(4, (10, 32)), "layers": layers, "norm": normal(5, 32), "head": head}
 
 
-@pytest.mark.parametrize("weights", ["f32", "bf16", "fp8"])
+def exact_log_chances(model, tokens):
+    """A Llama on all positions at once, in float64."""
+
+    def norm(x, gain):
+        return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-5) * gain
+
+    def rotate(x):
+        angles = np.arange(len(x))[:, None, None] * 1e4 ** -(np.arange(4) / 4)
+        turned = (x[..., :4] + 1j * x[..., 4:]) * np.exp(1j * angles)
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    x = oracle.exact(model["embedding"])[tokens]
+    for layer in model["layers"]:
+        w = {name: oracle.exact(each) for name, each in layer.items()}
+        qkv = (norm(x, w["attention_norm"]) @ w["qkv"].T).reshape(-1, 8, 8)
+        queries, keys, values = qkv[:, :4], qkv[:, 4:6].repeat(2, 1), qkv[:, 6:].repeat(2, 1)
+        shares = np.tril(np.exp(np.einsum("qhd,khd->hqk", rotate(queries), rotate(keys)) / 8**0.5))
+        heads = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), values)
+        x = x + heads.reshape(-1, 32) @ w["out"].T
+        gate, up = np.split(norm(x, w["mlp_norm"]) @ w["gate_up"].T, 2, -1)
+        x = x + (gate / (1 + np.exp(-gate)) * up) @ w["down"].T
+    logits = norm(x, model["norm"]) @ oracle.exact(model["head"]).T
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("ops", "weights"),
+    [(llama.JAXOPS, "f32"), (llama.JAXOPS, "bf16"), (llama.JAXOPS, "fp8"), (llama.PLAIN[1], "fp8")],
+)
 @pytest.mark.parametrize("stacked", [False, True])
-def test_the_llama_matches_plain_jax(weights, stacked):
-    expected = logits_of(llama.PLAIN[1], weights, stacked=False)
-    np.testing.assert_allclose(logits_of(llama.JAXOPS, weights, stacked), expected, atol=1e-4)
+def test_the_llama_matches_float64(ops, weights, stacked):
+    given = model = random_model(weights)
+    if stacked:
+        given = model | {"layers": jax.tree.map(lambda *each: jnp.stack(each), *model["layers"])}
+    generate = jax.jit(functools.partial(llama.generate, CONFIG, ops))
+    tokens, log_chances = jax.device_get(generate(given, np.array([3, 1, 4, -1, -1, -1])))
+    expected = exact_log_chances(model, [3, *tokens[:-1]])
+    assert tokens.tolist() == [1, 4, *expected[2:].argmax(-1)]
+    np.testing.assert_allclose(log_chances, expected[range(5), tokens], atol=1e-4)
 
 
 def write_checkpoint(folder):
