@@ -19,6 +19,7 @@ from examples import llama
 _WEIGHTS = flags.DEFINE_list("weights", ["bf16", "fp8"], "Any of bf16, fp8 and f32.")
 _MODES = flags.DEFINE_list("modes", ["unrolled", "scan"], "Any of unrolled and scan.")
 _LAYERS = flags.DEFINE_integer("layers", 32, "How many layers.", lower_bound=2)
+_UNROLL = flags.DEFINE_integer("unroll", 1, "The layers in one step of the scan.", lower_bound=1)
 _MATRICES = {
     "qkv": (6144, 4096),
     "out": (4096, 4096),
@@ -58,7 +59,7 @@ def _decode(config: llama.Config, ops: llama.Ops, model: Any, tokens: jax.Array)
 
 
 def cases() -> Iterator[Case]:
-    config = llama.Config(_LAYERS.value, 32, 8, 4096, 1e-5, 5e5)
+    config = llama.Config(_LAYERS.value, 32, 8, 4096, 1e-5, 5e5, _UNROLL.value)
     named = [("jaxops", llama.JAXOPS), *(("xla", ops) for ops in llama.PLAIN)]
     for weights, mode in itertools.product(_WEIGHTS.value, _MODES.value):
         make_arguments = functools.partial(_arguments, config, weights, mode == "scan")

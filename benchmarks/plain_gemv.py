@@ -14,7 +14,7 @@ def _widened(a: Any, dtype: Any) -> jax.Array:
         return a.astype(dtype)
     *batch, height, width = a.shape
     (rows, columns), scale = a.scale.shape[-2:], a.scale.astype(jnp.float32)
-    if height % rows or width % columns:
+    if isinstance(a.block, tuple) and (height % a.block[0] or width % a.block[1]):
         return a.dequantize(dtype)
     blocks = a.values.astype(jnp.float32).reshape(*batch, rows, height // rows, columns, -1)
     return (blocks * scale[..., None, :, None]).reshape(a.shape).astype(dtype)

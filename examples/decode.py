@@ -62,7 +62,7 @@ def main(_: list[str]) -> None:
     prompt = list(tokenizer.encode(_PROMPT.value).ids)
     if not prompt:
         raise app.UsageError("--prompt is empty.")
-    config = llama.Config(*(settings[name] for name in llama.Config._fields))
+    config = llama.Config(*(settings[name] for name in llama.Config._fields[:-1]))
     model = load(config, tensors, _WEIGHTS.value, _SCAN.value)
     tokens, log_chances, rate = decode(config, llama.JAXOPS, model, prompt)
     print(tokenizer.decode(prompt[:1] + tokens), end="\n\n")

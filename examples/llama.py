@@ -13,7 +13,7 @@ FP8_BLOCKS = jaxops.Fp8(block=(128, 128))
 
 
 class Config(NamedTuple):
-    """Named as in a checkpoint's config.json."""
+    """All but the last are named as in a checkpoint's config.json."""
 
     num_hidden_layers: int
     num_attention_heads: int
@@ -21,6 +21,7 @@ class Config(NamedTuple):
     hidden_size: int
     rms_norm_eps: float
     rope_theta: float
+    scan_unroll: int = 1
 
 
 class Ops(NamedTuple):
@@ -115,7 +116,7 @@ def _step(config: Config, ops: Ops, model: Any, cache: Any, token: Any, position
     x = model["embedding"][token].astype(jnp.float32)
     carry = x, jnp.zeros_like(x), jnp.zeros((count, 2, groups, 1, depth))
     if is_stack:
-        carry = lax.fori_loop(0, count, layer, carry)
+        carry = lax.fori_loop(0, count, layer, carry, unroll=config.scan_unroll)
     else:
         for number in range(count):
             carry = layer(number, carry)

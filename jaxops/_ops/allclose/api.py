@@ -54,9 +54,10 @@ def allclose(
     )
     if not (isinstance(a, jax.Array) and isinstance(b, jax.Array)):
         a, b = _host_array(a), _host_array(b)
-    if any(type(each) is np.ndarray and each.itemsize >= 8 for each in (a, b, *tolerances)):
-        with jax.enable_x64(True):
-            return _allclose(a, b, *tolerances, equal_nan, implementation)
+    for each in (a, b, *tolerances):
+        if type(each) is np.ndarray and each.itemsize >= 8:
+            with jax.enable_x64(True):
+                return _allclose(a, b, *tolerances, equal_nan, implementation)
     return _allclose(a, b, *tolerances, equal_nan, implementation)
 
 
