@@ -83,6 +83,7 @@ def _attend(ops: Ops, qkv: jax.Array, cache: Any, layer: Any, position: Any, tur
         project = _plain_sum
         scores = project(jnp.where(is_own[:, None], keys[:, None], _pick(cache[0], layer)), queries)
     shares = jax.nn.softmax(jnp.where(is_seen, scores / depth**0.5, -jnp.inf))
+    # The cache still holds zeros at this position.
     own = jnp.sum(shares * is_own, -1, keepdims=True) * values
     return (project(cache[1], shares, index=layer) + own).ravel(), jnp.stack([keys, values])
 

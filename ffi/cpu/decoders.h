@@ -43,9 +43,6 @@ class ShiftingDecoder {
   static constexpr bool kDeals = true;
   static constexpr float kUnit = Decoder<kFormat>::kUnit;
 
-  // The smallest codes become subnormal factors, on which Intel's cores stall.
-  static bool Pays() { return __builtin_cpu_is("amd"); }
-
   JAXOPS_INLINE std::array<Floats, kParts> Load(const char* from) {
     const __m256i codes = Read<__m256i>(from);
     largest_ = _mm256_max_epu8(largest_, codes | _mm256_set1_epi8(-128));
@@ -64,10 +61,12 @@ class ShiftingDecoder {
  private:
   __m256i largest_ = {};
 };
+
+// The smallest codes become subnormal factors, on which Intel's cores stall.
+inline bool ShiftingPays() { return __builtin_cpu_is("amd"); }
 #else
-struct ShiftingDecoder : Decoder<Format::kE4M3FN> {
-  static bool Pays() { return false; }
-};
+using ShiftingDecoder = Decoder<Format::kE4M3FN>;
+inline bool ShiftingPays() { return false; }
 #endif
 
 inline constexpr float kShiftingFactor = 0x1p112f;

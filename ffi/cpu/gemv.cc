@@ -6,23 +6,18 @@
 namespace jaxops {
 namespace {
 
-bool IsFinite(const Array& array) {
-  const Stream<kAny> values{array.data, array.format};
-  Floats zeros = {};
-  ForEachVector(0, array.Count(array.rank),
-                [&](int64_t at, auto lanes) { zeros += 0 * values.Load(at, lanes); });
-  return Sum(zeros) == 0;
-}
-
 bool CanShift(const GemvCall& call) {
   const Array& grid = call.scales.grid;
   const bool splits_steps = grid && grid.Size(-1) > 1 &&
                             call.scales.block_columns % ShiftingDecoder::kStep &&
                             !(call.transpose && grid.Size(-2) == 1);
-  return call.a.format == ShiftingDecoder::kFormat && ShiftingDecoder::Pays() && !splits_steps;
+  const bool repays_the_copy = Min(call.Outputs(), call.Terms()) >= ShiftingDecoder::kStep;
+  return call.a.format == ShiftingDecoder::kFormat && ShiftingPays() && repays_the_copy &&
+         !splits_steps;
 }
 
-void MultiplyShifted(const Workers& workers, GemvCall call) {
+// Fails if a vector overflowed, or if a NaN may have spoiled the sums beside its own.
+bool MultiplyShifted(const Workers& workers, GemvCall call) {
   const int64_t vectors = call.x.Count(call.x.rank - 1), terms = call.Terms();
   const int64_t padded = call.transpose ? terms : RoundUp(terms, ShiftingDecoder::kStep);
   std::vector<float> grown(vectors * padded);
@@ -33,30 +28,29 @@ void MultiplyShifted(const Workers& workers, GemvCall call) {
   call.x.data = grown.data(), call.x.sizes[call.x.rank - 1] = padded;
   if (call.transpose) return GemvDownColumns(workers, call, true);
   TransposeEach<kWidth, ShiftingDecoder::kParts>(grown.data(), grown.size());
-  GemvAlongRows(workers, call, true);
+  return GemvAlongRows(workers, call, true);
 }
 
 }  // namespace
 
-void Matrix::Finish(int vector, Range outputs, float* products) const {
+bool Matrix::Finish(int vector, Range outputs, float* products) const {
   const Finisher finisher = call.FinisherOf(entry, vector);
   const Stream<kAny> y{finisher.y, finisher.y_format},
       result{finisher.result, finisher.result_format};
+  Floats zeros = {};
   ForEachVector(outputs.begin, outputs.end, [&](int64_t at, auto lanes) {
     const Floats product = FloatStream{products}.Load(at - outputs.begin, lanes);
     result.Store(at, lanes, finisher.Combine(product, [&] { return y.Load(at, lanes); }));
+    zeros += 0 * product;
   });
+  return Sum(zeros) == 0;
 }
 
 void Gemv(const Workers& workers, const GemvCall& given) {
   const Widened x(given.x);
   GemvCall call = given;
   call.x = x.array;
-  if (CanShift(call)) {
-    MultiplyShifted(workers, call);
-    // Otherwise a vector may have overflowed, or a NaN spoiled the sums beside its own.
-    if (IsFinite(call.result)) return;
-  }
+  if (CanShift(call) && MultiplyShifted(workers, call)) return;
   (call.transpose ? GemvDownColumns : GemvAlongRows)(workers, call, false);
 }
 

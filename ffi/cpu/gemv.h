@@ -10,8 +10,9 @@
 namespace jaxops {
 
 // `x` is float32. `shifts` picks the `ShiftingDecoder`, for which `x` must have been prepared.
-void GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts);
-void GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts);
+// They return whether all products were finite.
+bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts);
+bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts);
 
 inline constexpr int64_t kBytesAhead = 512;
 
@@ -41,7 +42,8 @@ struct Matrix {
   }
 
   // Stores the results for a range of one vector's outputs. `products` starts with that range.
-  void Finish(int vector, Range outputs, float* products) const;
+  // Returns whether they are finite.
+  bool Finish(int vector, Range outputs, float* products) const;
 };
 
 inline int64_t MatrixBytes(const GemvCall& call) {

@@ -1,5 +1,6 @@
 // Transposed gemv: adds a few rows at a time, each times its factor, to a panel of sums in the
 // cache.
+#include <atomic>
 #include <vector>
 
 #include "cpu/gemv.h"
@@ -111,10 +112,11 @@ void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, doubl
   if (decoder.MissedNan()) std::fill_n(totals, vectors * width, NAN);
 }
 
-void FinishPanel(const Matrix& matrix, bool scaled, float unit, Range panel, const double* totals) {
+bool FinishPanel(const Matrix& matrix, bool scaled, float unit, Range panel, const double* totals) {
   const GemvCall& call = matrix.call;
   const int64_t width = panel.end - panel.begin;
   float products[kPanelSums];
+  bool is_finite = true;
   for (int v = 0; v < call.Vectors(); ++v, totals += width) {
     if (scaled && call.scales.grid) {
       for (int64_t at = 0; at < width; ++at) {
@@ -123,13 +125,14 @@ void FinishPanel(const Matrix& matrix, bool scaled, float unit, Range panel, con
     } else {
       std::transform(totals, totals + width, products, [=](double total) { return total * unit; });
     }
-    matrix.Finish(v, panel, products);
+    is_finite &= matrix.Finish(v, panel, products);
   }
+  return is_finite;
 }
 
 }  // namespace
 
-void GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) {
+bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) {
   const int vectors = call.Vectors();
   const int64_t outputs = call.Outputs(), terms = call.Terms();
   const int64_t most_width = kPanelSums / vectors / 128 * 128;
@@ -146,10 +149,12 @@ void GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) 
     const int64_t begin = panel % CeilDiv(outputs, width) * width;
     return Range{begin, Min(outputs, begin + width)};
   };
+  std::atomic<bool> is_finite = true;
   WithDecoder(call.a.format, shifts, [&]<typename Decode>(Decode) {
     const auto finish = [&](int64_t panel, const double* totals) {
       const Matrix matrix(call, panel / CeilDiv(outputs, width));
-      FinishPanel(matrix, !scales_rows, Decode::kUnit, columns_of(panel), totals);
+      if (!FinishPanel(matrix, !scales_rows, Decode::kUnit, columns_of(panel), totals))
+        is_finite = false;
     };
     const auto sum_panel = vectors == 1 ? SumPanel<Decode, 1> : SumPanel<Decode, 0>;
     workers.Run(panels * parts, MatrixBytes(call), [&](int64_t task) {
@@ -172,6 +177,7 @@ void GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) 
       finish(panel, totals);
     });
   });
+  return is_finite;
 }
 
 }  // namespace jaxops

@@ -1,4 +1,5 @@
 // gemv without a transpose: dot products of a few rows at a time with a few vectors at a time.
+#include <atomic>
 #include <vector>
 
 #include "cpu/gemv.h"
@@ -96,7 +97,7 @@ JAXOPS_INLINE void DotTile(const Matrix& matrix, const float* x, bool scaled, Ti
 }
 
 template <typename Decode, int kRows, int kVectors>
-void DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
+bool DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
   const GemvCall& call = matrix.call;
   const BlockScales& scales = call.scales;
   // Scales that belong to columns go on the vectors, once for all these rows.
@@ -119,17 +120,20 @@ void DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
                                        &products[row], count);
     }
   }
+  bool is_finite = true;
   for (int vector = 0; vector < call.Vectors(); ++vector)
-    matrix.Finish(vector, {begin, end}, &products[vector * count]);
+    is_finite &= matrix.Finish(vector, {begin, end}, &products[vector * count]);
+  return is_finite;
 }
 
 }  // namespace
 
-void GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts) {
+bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts) {
   const int64_t step_bytes = kRowsInStep * call.Terms() * SizeOf(call.a.format);
   const int64_t task_rows = kRowsInStep * std::max<int64_t>(HasShortBlocks(call.scales) ? 64 : 1,
                                                             kTaskBytes / step_bytes);
   const int64_t parts = CeilDiv(call.Outputs(), task_rows);
+  std::atomic<bool> is_finite = true;
   WithDecoder(call.a.format, shifts, [&]<typename Decode>(Decode) {
     constexpr int kRowsOfFour = kWidth == 16 ? 4 : 2;
     const auto dot = call.Vectors() == 1   ? DotRows<Decode, 4, 1>
@@ -138,10 +142,12 @@ void GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts) {
     workers.RunRanges(call.Matrices() * parts, MatrixBytes(call), [&](int64_t first, int64_t last) {
       for (int64_t entry = first / parts; entry * parts < last; ++entry) {
         const int64_t begin = std::max<int64_t>(0, first - entry * parts) * task_rows;
-        dot(Matrix(call, entry), begin, Min(call.Outputs(), (last - entry * parts) * task_rows));
+        const int64_t end = Min(call.Outputs(), (last - entry * parts) * task_rows);
+        if (!dot(Matrix(call, entry), begin, end)) is_finite = false;
       }
     });
   });
+  return is_finite;
 }
 
 }  // namespace jaxops

@@ -46,6 +46,15 @@ def test_finite_codes_times_any_size(run, trans, size):
     np.testing.assert_array_equal(result, codes.astype(float) * size)
 
 
+@pytest.mark.parametrize("implementation", ["ffi", "xla"])
+@pytest.mark.parametrize("trans", "NT")
+def test_one_nan_in_a_large_matrix_spoils_one_output(run, trans):
+    a = np.ones((1500, 1500), "float8_e4m3fn")
+    a[1499, 1499] = np.nan
+    result = run(jaxops.gemv, a, np.ones(1500, "float32"), trans=trans)
+    np.testing.assert_array_equal(result, [1500] * 1499 + [np.nan])
+
+
 @everywhere
 @pytest.mark.parametrize("trans", "NT")
 @pytest.mark.parametrize(

@@ -6,9 +6,7 @@ import jax.numpy as jnp
 
 from jaxops._core.chip import HOPPER, target_chip
 from jaxops._core.dtypes import FP8S
-from jaxops._core.mosaic.layout import (
-    widest_run,
-)
+from jaxops._core.mosaic.layout import widest_run
 from jaxops._core.mosaic.occupancy import SHARED_BYTES, fitting_teams
 from jaxops._core.mosaic.team import LARGEST_TEAM, mailbox_bytes
 from jaxops._core.mosaic.tensor_core import GROUPS, LANES_PER_GROUP, TERMS_PER_LANE, TensorCoreTile
