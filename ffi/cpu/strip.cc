@@ -56,9 +56,7 @@ std::array<std::vector<double>, kCount> SumColumns(const RowWalk& walk, int64_t 
 struct Columns {
   alignas(64) float values[Strip::kWidest];
 
-  explicit Columns(int64_t width) {
-    std::fill(values + width, values + CeilDiv(width, kWidth) * kWidth, 0);
-  }
+  explicit Columns(int64_t width) { std::fill(values + width, values + RoundUp(width, kWidth), 0); }
   JAXOPS_INLINE Floats operator[](int64_t column) const { return Read<Floats>(values + column); }
 };
 

@@ -13,7 +13,7 @@ struct Strip {
 
   static int64_t Count(int64_t stride) { return CeilDiv(stride, kWidest); }
   static int64_t Width(int64_t stride) {
-    return Min(stride, CeilDiv(CeilDiv(stride, Count(stride)), 16) * 16);
+    return Min(stride, RoundUp(CeilDiv(stride, Count(stride)), 16));
   }
   static Strip Of(int64_t slab, int64_t number, int64_t stride) {
     const int64_t first = number * Width(stride);

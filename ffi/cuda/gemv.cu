@@ -343,7 +343,7 @@ void LaunchGemv(cudaStream_t stream, const GemvCall& call) {
   Job job{call, call.Outputs(), call.Terms(), call.Matrices()};
   job.vectors = call.Vectors();
   job.splits = call.partials ? call.partials.sizes[0] : 1;
-  job.share = CeilDiv(CeilDiv(job.terms, job.splits), kRun) * kRun;
+  job.share = RoundUp(CeilDiv(job.terms, job.splits), kRun);
   job.scale_rows = grid ? grid.Size(-2) : 1, job.scale_columns = grid ? grid.Size(-1) : 1;
   job.scales_terms = (call.transpose ? job.scale_rows : job.scale_columns) > 1;
   WithFloatFormat(call.a.format, [&](auto tag) {
