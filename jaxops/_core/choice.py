@@ -24,6 +24,7 @@ class Kernel:
     """Why the kernel cannot serve a call."""
     drawback: Objection
     """Why the kernel, though able, is not the default for a call."""
+    interpreted_on_cpu: bool = False
 
 
 class Choice(NamedTuple):
@@ -90,6 +91,9 @@ def choose(
 
     objections: list[str] = []
     for implementation, kernel in kernels.items():
+        # Asking such a kernel for its objections would import Pallas.
+        if platform == "cpu" and kernel.interpreted_on_cpu:
+            continue
         objection = refusal(kernel) or kernel.drawback(operands, options, platform)
         if objection is None:
             return Choice(implementation, "; ".join(objections) or f"the default on {platform}")

@@ -29,6 +29,11 @@ def ceil_power_of_two(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
 
 
+def is_static(shape: Shape) -> bool:
+    """Whether all sizes are known. `jax.export` can leave some symbolic."""
+    return not any(map(jax.export.is_symbolic_dim, shape))
+
+
 def with_rank(array: jax.Array, rank: int) -> jax.Array:
     return jnp.expand_dims(array, range(rank - array.ndim))
 

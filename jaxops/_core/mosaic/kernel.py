@@ -12,6 +12,7 @@ import numpy as np
 from jaxops._core.chip import HOPPER, INTERPRETER, assume_chip, target_chip
 from jaxops._core.choice import Kernel, dtype_refusal
 from jaxops._core.dtypes import HOPPER_FP8S, KERNEL_FLOATS
+from jaxops._core.shapes import is_static
 
 # JAX's GPU interpreter keeps its simulated memory in global state.
 _interpreter_lock = threading.Lock()
@@ -31,12 +32,12 @@ def pallas_kernel(module_name: str) -> Kernel:
             return (
                 f"it needs compute capability 9.0, and this GPU has {capability[0]}.{capability[1]}"
             )
+        if not all(is_static(operand.shape) for operand in jax.tree.leaves(operands)):
+            return "a size is symbolic"
         allowed = KERNEL_FLOATS + HOPPER_FP8S
         return dtype_refusal(operands, options, allowed) or module().refusal(operands, options)
 
     def drawback(operands: Any, options: Any, platform: str) -> str | None:
-        if platform == "cpu":
-            return "on a CPU it would be interpreted"
         return module().drawback(operands, options)
 
     def run(operands: Any, options: Any, platform: str) -> Sequence[jax.Array]:
@@ -47,7 +48,7 @@ def pallas_kernel(module_name: str) -> Kernel:
 
         return trace(operands) if platform == "cuda" else _interpret(trace, operands)
 
-    return Kernel(run, refusal, drawback)
+    return Kernel(run, refusal, drawback, interpreted_on_cpu=True)
 
 
 def _interpret(trace: Callable[[Any], Any], operands: Any) -> Any:
