@@ -2,6 +2,7 @@
 
 from jaxops import testing
 from jaxops._core import ffi_library as _ffi_library
+from jaxops._core.chip import target
 from jaxops._core.explain import explain
 from jaxops._core.fp8 import Fp8
 from jaxops._core.quantized import Quantized
@@ -19,6 +20,7 @@ __all__ = [
     "gemv",
     "quantize",
     "rms_norm",
+    "target",
     "testing",
 ]
 

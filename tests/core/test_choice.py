@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops._core.chip import Chip, assume_chip
 from tests.support import ON_GPU
 
 
@@ -18,7 +17,7 @@ def cuda_text(fn, *args):
 def test_hopper_gets_a_kernel_and_older_chips_the_reference(op):
     arguments = jnp.ones((64, 64)), jnp.ones((64, 64) if op is jaxops.allclose else 64)
     assert "mosaic_gpu" in cuda_text(op, *arguments)
-    with assume_chip(Chip((8, 0), 108)):
+    with jaxops.target("sm_75"):
         assert "mosaic_gpu" not in cuda_text(op, *arguments)
 
 

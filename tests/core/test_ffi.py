@@ -12,7 +12,6 @@ import pytest
 
 import jaxops
 from jaxops._core import ffi_library
-from jaxops._core.chip import Chip, assume_chip
 from tests.core.test_transformations import WEIGHT, X, everything
 from tests.support import ON_GPU, in_new_process
 
@@ -190,10 +189,10 @@ print(jaxops.rms_norm(x, eps=0, implementation="xla").sum())
 @pytest.mark.parametrize(
     ("chip", "dtype", "has_cuda", "target"),
     [
-        ((9, 0), "float8_e4m3fn", True, "mosaic_gpu"),
-        ((9, 0), "float8_e4m3fnuz", True, "jaxops_gemv"),
-        ((8, 0), "float8_e4m3fn", True, "jaxops_gemv"),
-        ((8, 0), "float8_e4m3fn", False, None),
+        ("sm_90", "float8_e4m3fn", True, "mosaic_gpu"),
+        ("sm_90", "float8_e4m3fnuz", True, "jaxops_gemv"),
+        ("sm_80", "float8_e4m3fn", True, "jaxops_gemv"),
+        ("sm_80", "float8_e4m3fn", False, None),
     ],
 )
 def test_which_implementation_fp8_gets_on_cuda(monkeypatch, chip, dtype, has_cuda, target):
@@ -203,7 +202,7 @@ def test_which_implementation_fp8_gets_on_cuda(monkeypatch, chip, dtype, has_cud
         traced = jax.jit(lambda a: jaxops.gemv(a, jnp.ones(64), **options)).trace(
             jnp.ones((64, 64), dtype)
         )
-        with assume_chip(Chip(chip, 108)):
+        with jaxops.target(chip):
             return traced.lower(lowering_platforms=("cuda",)).as_text()
 
     if target:

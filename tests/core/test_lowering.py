@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import jaxops
 from benchmarks import shapes
 from benchmarks.shapes import SHAPES
-from jaxops._core.chip import Chip, assume_chip
+from jaxops._core.chip import assume_chip, describe
 from jaxops._ops.gemv.pallas.pipelined_product import PipelinedProduct
 from jaxops._ops.gemv.pallas.plan import plan
 from jaxops._ops.gemv.pallas.problem import Problem
@@ -77,7 +77,7 @@ def test_any_large_call(rng, trans, vectors, dtype, x_dtype):
 @pytest.mark.parametrize("capability", [(9, 0), (10, 0)])
 def test_only_hopper_is_planned_with_its_own_tensor_core_instruction(capability):
     bfloat16, shape = jnp.dtype("bfloat16"), (4096, 4096)
-    with assume_chip(Chip(capability, 132)):
+    with assume_chip(describe(capability)):
         product = plan(Problem(1, 8, *shape, True, bfloat16, bfloat16, None, shape)).product
     assert isinstance(product, PipelinedProduct) == (capability == (9, 0))
 

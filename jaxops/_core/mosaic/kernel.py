@@ -1,5 +1,6 @@
 """Offers a function made of Mosaic GPU launches as the "pallas" implementation."""
 
+import dataclasses
 import functools
 import importlib
 import threading
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._core.chip import HOPPER, INTERPRETER, assume_chip, target_chip
+from jaxops._core.chip import assume_chip, describe, target_chip
 from jaxops._core.choice import Kernel, dtype_refusal
 from jaxops._core.dtypes import HOPPER_FP8S, KERNEL_FLOATS
 from jaxops._core.shapes import is_static
@@ -28,7 +29,7 @@ def pallas_kernel(module_name: str) -> Kernel:
     def refusal(operands: Any, options: Any, platform: str) -> str | None:
         if platform not in ("cuda", "cpu"):
             return "it needs an NVIDIA GPU"
-        if platform == "cuda" and (capability := target_chip().compute_capability) < HOPPER:
+        if platform == "cuda" and (capability := target_chip().compute_capability) < (9, 0):
             return (
                 f"it needs compute capability 9.0, and this GPU has {capability[0]}.{capability[1]}"
             )
@@ -54,7 +55,7 @@ def pallas_kernel(module_name: str) -> Kernel:
 def _interpret(trace: Callable[[Any], Any], operands: Any) -> Any:
     """The interpreter has ordered effects, which a lowering rule can only hide in a callback."""
     types = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), operands)
-    with assume_chip(INTERPRETER):
+    with assume_chip(dataclasses.replace(describe((9, 0)), multiprocessors=2, interpreted=True)):
         traced = jax.jit(trace).trace(types)
 
     @functools.cache

@@ -9,6 +9,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.chip import target_chip
+from jaxops._core.mosaic.architecture import call_for_chip
 from jaxops._core.mosaic.team import Team, team_resources
 from jaxops._core.mosaic.tiling import INT32_LIMIT, Index, unravel
 from jaxops._core.shapes import Shape
@@ -50,7 +51,7 @@ def launch(
             coordinates, team, input_tree.unflatten(input_refs), output_tree.unflatten(output_refs)
         )
 
-    results = plgpu.kernel(
+    kernel = plgpu.kernel(
         flat_body,
         out_type=[*types, *hidden_types],
         grid=(blocks,),
@@ -63,5 +64,8 @@ def launch(
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpreted else None,
         **settings,
-    )(*arrays)
+    )
+    results = (
+        kernel(*arrays) if interpreted else call_for_chip(target_chip(), kernel, arrays, types)
+    )
     return output_tree.unflatten(results[: len(types)])

@@ -4,7 +4,7 @@ import math
 
 import jax.numpy as jnp
 
-from jaxops._core.chip import HOPPER, target_chip
+from jaxops._core.chip import Instructions, target_chip
 from jaxops._core.dtypes import FP8S
 from jaxops._core.mosaic.layout import widest_run
 from jaxops._core.mosaic.occupancy import SHARED_BYTES, fitting_teams
@@ -23,7 +23,7 @@ from jaxops._ops.gemv.pallas.work import in_matrix_order
 def plan(problem: Problem) -> Plan:
     if problem.x_dtype in (jnp.bfloat16, jnp.float16):
         # Other chips lack Hopper's warpgroup MMA.
-        has_wgmma = target_chip().compute_capability == HOPPER
+        has_wgmma = Instructions.WGMMA in target_chip().instructions
         if has_wgmma and problem.a_dtype == problem.x_dtype and (chosen := _pipelined(problem)):
             return chosen
         if problem.a_dtype in (problem.x_dtype, *FP8S) and (chosen := _in_registers(problem)):
