@@ -60,6 +60,28 @@ struct GemvCall {
     return {factor(alpha), factor(beta), y.Row(result, row), result.At(row * Outputs()),
             y.format,      result.format};
   }
+
+  // Kernels sum fp8 values times x in float32, and apply the scales afterwards. Such a sum can
+  // overflow though the scaled one would not, so they take it again with `ProductInFloat64`.
+  JAXOPS_INLINE bool MayHaveOverflowed(float product) const {
+    return scales.grid && !(fabsf(product) < INFINITY);
+  }
+
+  // One output's sum over the terms from `begin` to `end`. It is slow, but no finite input makes it
+  // overflow, and it still passes on a NaN or an infinity of the input.
+  JAXOPS_INLINE double ProductInFloat64(int64_t entry, int vector, int64_t output, int64_t begin,
+                                        int64_t end) const {
+    const void* const matrix = a.At(Pick(a, entry) * a.Size(-2) * a.Size(-1));
+    const void* const factors = x.Row(result, entry * Vectors() + vector);
+    const int64_t scale_matrix = Pick(scales.grid, entry);
+    double sum = 0;
+    for (int64_t term = begin; term < end && sum == sum; ++term) {
+      const int64_t row = transpose ? term : output, column = transpose ? output : term;
+      const double value = LoadElement(a.format, matrix, row * a.Size(-1) + column);
+      sum += value * scales.At(scale_matrix, row, column) * LoadElement(x.format, factors, term);
+    }
+    return sum;
+  }
 };
 
 // 1 / rms may be out of float32's range, so a value is multiplied by one part and then the other.
@@ -85,6 +107,23 @@ struct NormCall {
 
   JAXOPS_INLINE int64_t Rows() const { return y.Count(y.rank - 1); }
   JAXOPS_INLINE int64_t Length() const { return y.Size(-1) / stride; }
+};
+
+// `quantize` gives the same codes on every implementation, so it needs the correctly rounded
+// quotient. A norm's result has rounding errors of its own, so it takes the faster reciprocal.
+class ScaleDivisor {
+ public:
+  JAXOPS_INLINE ScaleDivisor(const NormCall& call, float scale)
+      : by_reciprocal_(call.normalise), operand_(by_reciprocal_ ? 1 / scale : scale) {}
+
+  template <typename Value>
+  JAXOPS_INLINE Value Divide(Value value) const {
+    return by_reciprocal_ ? value * operand_ : value / operand_;
+  }
+
+ private:
+  bool by_reciprocal_;
+  float operand_;
 };
 
 struct NormBackwardCall {

@@ -19,7 +19,8 @@ JAXOPS_INLINE float LoadScale(const Array& scales, int64_t at) {
 JAXOPS_INLINE float StoreScaleFor(float largest_size, Format fp8, const Array& scales, int64_t at) {
   const float largest = LargestFinite(fp8);
   if (scales.format == Format::kF32) {
-    const float scale = largest_size == 0 ? 1 : fmaxf(largest_size / largest, 0x1p-126f);
+    // A product and not a quotient, to give the bits of `scale_for` in jaxops/_core/fp8.py.
+    const float scale = largest_size == 0 ? 1 : fmaxf(largest_size * (1 / largest), 0x1p-126f);
     return static_cast<float*>(scales.data)[at] = scale;
   }
   // The difference of the bits is the quotient's exponent, rounded up without any error.

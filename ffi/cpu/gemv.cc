@@ -43,7 +43,22 @@ bool Matrix::Finish(int vector, Range outputs, float* products) const {
     result.Store(at, lanes, finisher.Combine(product, [&] { return y.Load(at, lanes); }));
     zeros += 0 * product;
   });
-  return Sum(zeros) == 0;
+  const bool is_finite = Sum(zeros) == 0;
+  // After a shifted pass that fails, the whole call runs again with the general decoder.
+  if (!is_finite && !shifts) RedoOverflows(vector, outputs, products);
+  return is_finite;
+}
+
+void Matrix::RedoOverflows(int vector, Range outputs, const float* products) const {
+  const int64_t terms = call.Terms();
+  // A NaN in the vector rightly spoils every output, so the slow sums would change nothing.
+  const float* const factors = x + vector * terms;
+  if (std::any_of(factors, factors + terms, [](float f) { return std::isnan(f); })) return;
+  const Finisher finisher = call.FinisherOf(entry, vector);
+  for (int64_t output = outputs.begin; output < outputs.end; ++output) {
+    if (call.MayHaveOverflowed(products[output - outputs.begin]))
+      finisher(output, call.ProductInFloat64(entry, vector, output, 0, terms));
+  }
 }
 
 void Gemv(const Workers& workers, const GemvCall& given) {

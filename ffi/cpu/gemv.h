@@ -26,15 +26,18 @@ struct Matrix {
   int64_t entry, columns, scale_matrix;
   const char* a;
   const float* x;
+  // Whether `x` was prepared for the `ShiftingDecoder`, and so is not the caller's.
+  bool shifts;
 
-  Matrix(const GemvCall& call, int64_t entry)
+  Matrix(const GemvCall& call, int64_t entry, bool shifts)
       : call(call),
         entry(entry),
         columns(call.a.Size(-1)),
         scale_matrix(call.Pick(call.scales.grid, entry)),
         a(static_cast<const char*>(
             call.a.At(call.Pick(call.a, entry) * call.a.Size(-2) * columns))),
-        x(static_cast<const float*>(call.x.Row(call.result, entry * call.Vectors()))) {}
+        x(static_cast<const float*>(call.x.Row(call.result, entry * call.Vectors()))),
+        shifts(shifts) {}
 
   template <Format kFormat>
   const char* Row(int64_t row) const {
@@ -44,6 +47,10 @@ struct Matrix {
   // Stores the results for a range of one vector's outputs. `products` starts with that range.
   // Returns whether they are finite.
   bool Finish(int vector, Range outputs, float* products) const;
+
+ private:
+  // Stores the results again for those of the same products that may have overflowed.
+  void RedoOverflows(int vector, Range outputs, const float* products) const;
 };
 
 inline int64_t MatrixBytes(const GemvCall& call) {

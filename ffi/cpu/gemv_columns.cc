@@ -152,7 +152,7 @@ bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) 
   std::atomic<bool> is_finite = true;
   WithDecoder(call.a.format, shifts, [&]<typename Decode>(Decode) {
     const auto finish = [&](int64_t panel, const double* totals) {
-      const Matrix matrix(call, panel / CeilDiv(outputs, width));
+      const Matrix matrix(call, panel / CeilDiv(outputs, width), shifts);
       if (!FinishPanel(matrix, !scales_rows, Decode::kUnit, columns_of(panel), totals))
         is_finite = false;
     };
@@ -162,8 +162,8 @@ bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) 
       double own[kPanelSums];
       double* const totals = parts > 1 ? partials.get() + task * vectors * width : own;
       const Range rows{begin, Min(terms, begin + task_rows)};
-      sum_panel(Matrix(call, panel / CeilDiv(outputs, width)), scales_rows, rows, columns_of(panel),
-                totals);
+      sum_panel(Matrix(call, panel / CeilDiv(outputs, width), shifts), scales_rows, rows,
+                columns_of(panel), totals);
       if (parts == 1) finish(panel, totals);
     });
     if (parts == 1) return;

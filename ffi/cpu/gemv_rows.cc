@@ -143,7 +143,7 @@ bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts) {
       for (int64_t entry = first / parts; entry * parts < last; ++entry) {
         const int64_t begin = std::max<int64_t>(0, first - entry * parts) * task_rows;
         const int64_t end = Min(call.Outputs(), (last - entry * parts) * task_rows);
-        if (!dot(Matrix(call, entry), begin, end)) is_finite = false;
+        if (!dot(Matrix(call, entry, shifts), begin, end)) is_finite = false;
       }
     });
   });

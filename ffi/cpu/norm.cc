@@ -34,11 +34,11 @@ void Quantize(const NormCall& call, const RowWalk& walk, int64_t row, Value valu
           return LargestFiniteSize(first + begin, first + end, value);
         },
         [](double a, double b) { return std::max(a, b); });
-    const float inverse =
-        1 / StoreScaleFor(largest, codes.format, call.scales, row * groups + group);
+    const float scale = StoreScaleFor(largest, codes.format, call.scales, row * groups + group);
+    const ScaleDivisor divisor(call, scale);
     group_walk.ForEachChunk([=](int64_t begin, int64_t end) {
       ForEachVector(first + begin, first + end, [=](int64_t at, auto lanes) {
-        codes.Store(at, lanes, value(at, lanes) * inverse);
+        codes.Store(at, lanes, divisor.Divide(value(at, lanes)));
       });
     });
   }

@@ -29,6 +29,12 @@ __device__ __noinline__ Offsets OffsetsOf(const Job& job, int64_t entry) {
           call.Pick(call.scales.grid, entry) * job.scale_rows * job.scale_columns};
 }
 
+// Not inlined, so that this rare path takes no registers from the kernels' loops.
+__device__ __noinline__ float RedoInFloat64(const Job& job, int64_t entry, int vector,
+                                            int64_t output, int64_t begin, int64_t end) {
+  return job.call.ProductInFloat64(entry, vector, output, begin, end);
+}
+
 // A block's tile of outputs and its range of terms. Positions within a matrix are `Index`es.
 template <typename Index>
 struct Work {
@@ -67,6 +73,8 @@ struct Work {
 
   __device__ __forceinline__ void Emit(const Job& job, int vector, Index output, float sum) const {
     if (vector >= job.vectors || output >= job.outputs) return;
+    if (job.call.MayHaveOverflowed(sum))
+      sum = RedoInFloat64(job, entry, vector, output, begin, end);
     if (!job.call.partials) return job.call.FinisherOf(entry, vector)(output, sum);
     const int64_t row = (split * job.matrices + entry) * job.vectors + vector;
     static_cast<float*>(job.call.partials.data)[row * job.outputs + output] = sum;

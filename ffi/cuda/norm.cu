@@ -80,7 +80,7 @@ __global__ void Norm(const __grid_constant__ NormCall call, int64_t rows) {
     const int warps = groups > 1 ? blockDim.x / kLanes : 1, step = stride / warps;
     for (int64_t group = own / step; group < groups; group += warps) {
       const int64_t begin = group * size + own % step, end = (group + 1) * size;
-      float inverse_scale = 1;
+      float scale = 1;
       if (call.scales) {
         float largest = 0;
         for (int64_t first = begin; first < end; first += step) {
@@ -88,12 +88,12 @@ __global__ void Norm(const __grid_constant__ NormCall call, int64_t rows) {
             largest = isfinite(value) ? fmaxf(largest, fabsf(value)) : largest;
         }
         largest = groups > 1 ? ReduceWarp(largest, Larger()) : ReduceRow(largest, Larger());
-        inverse_scale =
-            1 / StoreScaleFor(largest, call.y.format, call.scales, number * groups + group);
+        scale = StoreScaleFor(largest, call.y.format, call.scales, number * groups + group);
       }
+      const ScaleDivisor divisor(call, scale);
       for (int64_t first = begin; first < end; first += step) {
         Quad result = row.Result(first, end);
-        for (float& value : result.at) value *= inverse_scale;
+        for (float& value : result.at) value = divisor.Divide(value);
         result.Store(call.y.format, call.y.At(number * length), first, end);
       }
     }

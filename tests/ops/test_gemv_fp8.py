@@ -104,6 +104,49 @@ def test_long_sums_of_one_value(run, trans):
     oracle.check_gemv(run(jaxops.gemv, a, x, trans=trans), a, x, trans=trans)
 
 
+@pytest.mark.parametrize("implementation", ["ffi", "xla"])
+class TestSumsThatOverflowBeforeTheirScales:
+    def test_ones_times_large_values(self, run):
+        a = jaxops.quantize(jnp.ones((2, 32)), jaxops.Fp8("float8_e5m2"))
+        np.testing.assert_allclose(run(jaxops.gemv, a, np.full(32, 1e34, "float32")), 3.2e35, 1e-6)
+
+    @pytest.mark.parametrize("trans", "NT")
+    @pytest.mark.parametrize("block", ["tensor", "row", "column", (1, 32), (16, 12)], ids=str)
+    @pytest.mark.parametrize(
+        ("dtype", "shape", "vectors"),
+        [("float8_e4m3fn", (2, 1040, 64), 1), ("float8_e5m2", (2, 35, 301), 5)],
+        ids=str,
+    )
+    def test_every_block(self, run, dtype, shape, vectors, block, trans):
+        stack = jaxops.quantize(normal(0, shape, scale=1e-6), jaxops.Fp8(dtype, block))
+        # Only the last vector is large.
+        x = normal(1, (vectors, shape[1 + (trans == "N")]))
+        x[-1] *= 3e37
+        y, options = normal(2, shape[1 + (trans == "T")]), {"alpha": 0.5, "trans": trans}
+        result = run(jaxops.gemv, stack, x, y, index=1, **options)
+        oracle.check_gemv(result, oracle.exact(stack)[1], x, y, **options)
+
+    @pytest.mark.parametrize("trans", "NT")
+    def test_a_large_scale_times_a_large_vector(self, run, trans):
+        block = "column" if trans == "N" else "row"
+        a = Quantized(np.full((32, 32), 2.0**-14, "float8_e5m2"), np.full(32, 100.0), block)
+        x = np.full(32, 1e37, "float32")
+        oracle.check_gemv(run(jaxops.gemv, a, x, trans=trans), a, x, trans=trans)
+
+    @pytest.mark.parametrize("trans", "NT")
+    def test_nans_and_infinities_come_through(self, run, trans):
+        values = np.full((32, 32), 57344, "float8_e5m2")
+        values[0, 5], values[1, 5] = np.nan, -np.inf
+        a = Quantized(values if trans == "N" else values.T, 1 / 57344, "tensor")
+        x = np.full((4, 32), 1e34, "float32")
+        x[1, 9], x[2, 9], x[3] = np.nan, -np.inf, 1e38
+        result = run(jaxops.gemv, a, x, trans=trans)
+        nan, inf = np.nan, np.inf
+        expected = [[nan, -inf, 3.2e35], [nan, nan, nan], [nan, -inf, -inf]]
+        np.testing.assert_allclose(result[:3, :3], expected, 1e-6)
+        assert np.all(result[3, 2:] == inf)
+
+
 @everywhere
 def test_fp8_on_both_sides_gives_bfloat16(run):
     result = run(jaxops.gemv, jnp.ones((2, 512), "float8_e4m3fn"), jnp.ones(512, "float8_e4m3fn"))
