@@ -5,7 +5,7 @@
 
 namespace jaxops {
 
-inline constexpr int kMostAxes = 10;
+inline constexpr int kMaxRank = 10;
 
 JAXOPS_INLINE int64_t CeilDiv(int64_t numerator, int64_t denominator) {
   return (numerator + denominator - 1) / denominator;
@@ -20,7 +20,7 @@ struct Array {
   void* data = nullptr;
   Format format = Format::kOther;
   int rank = 0;
-  int64_t sizes[kMostAxes] = {};
+  int64_t sizes[kMaxRank] = {};
 
   JAXOPS_INLINE explicit operator bool() const { return data != nullptr; }
 
@@ -33,8 +33,9 @@ struct Array {
     return count;
   }
 
-  // Which of this array's entries along its first `axes` axes broadcasts to `whole`'s entry.
-  JAXOPS_INLINE int64_t Follow(const Array& whole, int axes, int64_t entry) const {
+  // Takes a flat index into the first `axes` axes of `whole`, and gives the flat index into this
+  // array's that broadcasts to it.
+  JAXOPS_INLINE int64_t BroadcastIndex(const Array& whole, int axes, int64_t entry) const {
     if (axes <= 1) return axes == 0 || sizes[0] == 1 ? 0 : entry;
     int64_t own = 0, stride = 1;
     for (int axis = axes - 1; axis >= 0; --axis) {
@@ -51,7 +52,7 @@ struct Array {
 
   // The start of the row that broadcasts to `whole`'s row, or null for an absent operand.
   JAXOPS_INLINE void* Row(const Array& whole, int64_t row) const {
-    return data ? At(Follow(whole, rank - 1, row) * Size(-1)) : nullptr;
+    return data ? At(BroadcastIndex(whole, rank - 1, row) * Size(-1)) : nullptr;
   }
 
   JAXOPS_INLINE float Load(int64_t element) const { return LoadElement(format, data, element); }

@@ -6,24 +6,24 @@
 
 namespace jaxops {
 
-inline constexpr int kMostVectors = 16;
+inline constexpr int kMaxVectors = 16;
 
-// Turns the products of one vector into its results.
-struct Finisher {
+// The last step of gemv for one vector: `result = alpha * product + beta * y`.
+struct Epilogue {
   float alpha, beta;
   void *y, *result;
   Format y_format, result_format;
 
   // As in BLAS, a zero factor ignores its term, even a NaN.
   template <typename Value, typename LoadY>
-  JAXOPS_INLINE Value Combine(Value product, LoadY load_y) const {
+  JAXOPS_INLINE Value Apply(Value product, LoadY load_y) const {
     const Value value = alpha == 0 ? Value() : alpha * product;
     return !y ? value : value + (beta == 0 ? Value() : beta * load_y());
   }
 
   JAXOPS_INLINE void operator()(int64_t output, float product) const {
     StoreElement(result_format, result, output,
-                 Combine(product, [&] { return LoadElement(y_format, y, output); }));
+                 Apply(product, [&] { return LoadElement(y_format, y, output); }));
   }
 };
 
@@ -40,19 +40,21 @@ struct GemvCall {
   JAXOPS_INLINE int64_t Outputs() const { return result.Size(-1); }
   JAXOPS_INLINE int64_t Terms() const { return x.Size(-1); }
 
-  // Which matrix of `stacks`, which is `a` or its scales, serves an entry of the batch.
-  JAXOPS_INLINE int64_t Pick(const Array& stacks, int64_t entry) const {
+  // The position in `stacks`, which is `a` or its scales, of the matrix for an entry of the batch.
+  // As in `a[index]`, a negative index counts from the end, and one out of range is clamped.
+  JAXOPS_INLINE int64_t MatrixIndex(const Array& stacks, int64_t entry) const {
     if (!stacks) return 0;
     const int64_t size = stacks.Size(-3);
     int64_t position = 0;
     if (index)
-      position = static_cast<const int32_t*>(index.data)[index.Follow(result, BatchRank(), entry)];
+      position =
+          static_cast<const int32_t*>(index.data)[index.BroadcastIndex(result, BatchRank(), entry)];
     position = position < 0 ? position + size : position;
-    return stacks.Follow(result, BatchRank(), entry) * size +
+    return stacks.BroadcastIndex(result, BatchRank(), entry) * size +
            (position < 0 ? 0 : Min(position, size - 1));
   }
 
-  JAXOPS_INLINE Finisher FinisherOf(int64_t entry, int vector) const {
+  JAXOPS_INLINE Epilogue EpilogueOf(int64_t entry, int vector) const {
     const int64_t row = entry * Vectors() + vector;
     const auto factor = [&](const Array& factors) {
       return factors ? LoadElement(factors.format, factors.Row(result, row), 0) : 1;
@@ -71,9 +73,9 @@ struct GemvCall {
   // overflow, and it still passes on a NaN or an infinity of the input.
   JAXOPS_INLINE double ProductInFloat64(int64_t entry, int vector, int64_t output, int64_t begin,
                                         int64_t end) const {
-    const void* const matrix = a.At(Pick(a, entry) * a.Size(-2) * a.Size(-1));
+    const void* const matrix = a.At(MatrixIndex(a, entry) * a.Size(-2) * a.Size(-1));
     const void* const factors = x.Row(result, entry * Vectors() + vector);
-    const int64_t scale_matrix = Pick(scales.grid, entry);
+    const int64_t scale_matrix = MatrixIndex(scales.grid, entry);
     double sum = 0;
     for (int64_t term = begin; term < end && sum == sum; ++term) {
       const int64_t row = transpose ? term : output, column = transpose ? output : term;

@@ -33,7 +33,7 @@ class Checked {
  public:
   Checked(std::string_view name, In buffer) : name_(name) {
     const auto sizes = buffer.dimensions();
-    Require(sizes.size() <= kMostAxes, name, "have at most 10 axes");
+    Require(sizes.size() <= kMaxRank, name, "have at most 10 axes");
     if (buffer.element_count() == 0) return;
     array_.data = buffer.untyped_data();
     array_.format = FormatOf(buffer.element_type());
@@ -43,8 +43,8 @@ class Checked {
 
   operator Array() const { return array_; }
 
-  Checked& Present(int least_rank = 0) {
-    Require(array_ && array_.rank >= least_rank, name_, "have elements, and all of its axes");
+  Checked& Present(int min_rank = 0) {
+    Require(array_ && array_.rank >= min_rank, name_, "have elements, and all of its axes");
     return *this;
   }
 
@@ -128,7 +128,7 @@ GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, Out 
   GemvCall call;
   call.transpose = transpose;
   const Array& whole = call.result = Checked("the result", *result).Present(2).Float();
-  Require(whole.Size(-2) <= kMostVectors, "the result", "have at most 16 vectors");
+  Require(whole.Size(-2) <= kMaxVectors, "the result", "have at most 16 vectors");
   const int batch_rank = call.BatchRank();
   const int64_t outputs = call.Outputs();
 

@@ -68,24 +68,26 @@ JAXOPS_INLINE To BitCast(From from) {
 
 // The formats with fewer exponent bits than float32.
 template <Format format>
-struct Narrow {
+struct FloatTraits {
   static constexpr bool kUnsignedZero = format == Format::kE4M3FNUZ || format == Format::kE5M2FNUZ;
   static constexpr bool kFourBitExponent = format == Format::kE4M3FN || format == Format::kE4M3FNUZ;
   static constexpr int kMantissaBits = format == Format::kF16 ? 10 : kFourBitExponent ? 3 : 2;
   static constexpr int kBias = (kFourBitExponent ? 7 : 15) + kUnsignedZero;
   static constexpr uint32_t kSignBit = format == Format::kF16 ? 0x8000 : 0x80;
   static constexpr uint32_t kNan = kUnsignedZero ? 0x80 : kSignBit - 1;
-  // The bits of the size that rounding stops at. Fp8 saturates, and float16 becomes infinite.
-  static constexpr uint32_t kCeiling = format == Format::kF16        ? 0x47800000
-                                       : format == Format::kE4M3FN   ? 0x43e00000
-                                       : format == Format::kE4M3FNUZ ? 0x43700000
-                                                                     : 0x47600000;
+  // The float32 bits of the magnitude at which `Encode` clamps. For fp8 that is the largest finite
+  // value, so it saturates. For float16 it is 65536, which encodes as infinity.
+  static constexpr uint32_t kMaxMagnitudeBits = format == Format::kF16        ? 0x47800000
+                                                : format == Format::kE4M3FN   ? 0x43e00000
+                                                : format == Format::kE4M3FNUZ ? 0x43700000
+                                                                              : 0x47600000;
   // A value is what `Fp8ToHalfBits` gives, times this.
-  static constexpr float kHalfUnit = kFourBitExponent ? 1 << (15 - kBias) : 1;
+  static constexpr float kHalfScale = kFourBitExponent ? 1 << (15 - kBias) : 1;
 };
 
 JAXOPS_INLINE float LargestFinite(Format fp8) {
-  return WithFloatFormat(fp8, [](auto tag) { return BitCast<float>(Narrow<tag.value>::kCeiling); });
+  return WithFloatFormat(
+      fp8, [](auto tag) { return BitCast<float>(FloatTraits<tag.value>::kMaxMagnitudeBits); });
 }
 
 // `bits` in every 16-bit lane of a word. `kLanes` is 1, or 0x10001 if two lanes share a word.
@@ -124,7 +126,7 @@ JAXOPS_INLINE Word Fp8NanFlags(Word codes, Ones ones) {
 template <Format format, typename Word>
 JAXOPS_INLINE Word Fp8ToHalfBits(Word code) {
   if constexpr (format == Format::kE4M3FN) {
-    // The sign is in bits 15 and 14. Only NaN's size carries into bit 14, which is then set.
+    // The sign is in bits 15 and 14. Only NaN's magnitude carries into bit 14, which is then set.
     const Word moved = code << 7;
     return moved ^ ((moved + 0x80) & 0x4000);
   } else {
@@ -136,10 +138,12 @@ JAXOPS_INLINE Word Fp8ToHalfBits(Word code) {
 // `Float` and `Bits` are float and uint32_t, or vectors of them.
 template <typename Float, typename Bits>
 JAXOPS_INLINE Float HalfBitsToFloat(Bits half) {
-  const Bits size = half & 0x7fffu;
-  const Bits normal = (size << 13) + (112u << 23);
+  const Bits magnitude = half & 0x7fffu;
+  const Bits normal = (magnitude << 13) + (112u << 23);
   const Bits subnormal = BitCast<Bits>(BitCast<Float>(normal + (1u << 23)) - 0x1p-14f);
-  const Bits bits = size < 0x400u ? subnormal : size < 0x7c00u ? normal : normal + (112u << 23);
+  const Bits bits = magnitude < 0x400u    ? subnormal
+                    : magnitude < 0x7c00u ? normal
+                                          : normal + (112u << 23);
   return BitCast<Float>(bits | ((half & 0x8000u) << 16));
 }
 
@@ -147,22 +151,24 @@ JAXOPS_INLINE Float HalfBitsToFloat(Bits half) {
 template <Format format, typename Bits, typename Float>
 JAXOPS_INLINE Bits Encode(Float value) {
   const Bits bits = BitCast<Bits>(value);
-  const Bits size = bits & 0x7fffffffu;
+  const Bits magnitude = bits & 0x7fffffffu;
   if constexpr (format == Format::kF32) {
     return bits;
   } else if constexpr (format == Format::kBF16) {
     return (value != value ? bits | 0x400000u : bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
   } else {
-    using Traits = Narrow<format>;
+    using Traits = FloatTraits<format>;
     constexpr int kDropped = 23 - Traits::kMantissaBits;
     constexpr uint32_t kSmallestNormal = (128u - Traits::kBias) << 23;
-    const Bits bounded = size < Traits::kCeiling ? size : Bits() + Traits::kCeiling;
+    const Bits bounded =
+        magnitude < Traits::kMaxMagnitudeBits ? magnitude : Bits() + Traits::kMaxMagnitudeBits;
     const Bits power =
         (bounded < kSmallestNormal ? Bits() + kSmallestNormal : bounded) & 0x7f800000u;
-    // Adding a number whose gap is the format's gap at this size rounds to it, and counts the gaps.
+    // `rounder`'s float32 ULP equals the format's ULP at this magnitude. So the addition rounds as
+    // the format does, and leaves the value, counted in ULPs, in the low bits.
     const Bits rounder = power + (kDropped << 23);
-    const Bits gaps = BitCast<Bits>(BitCast<Float>(bounded) + BitCast<Float>(rounder)) - rounder;
-    const Bits code = gaps + ((power - kSmallestNormal) >> kDropped);
+    const Bits ulps = BitCast<Bits>(BitCast<Float>(bounded) + BitCast<Float>(rounder)) - rounder;
+    const Bits code = ulps + ((power - kSmallestNormal) >> kDropped);
     const Bits sign = (bits >> (32 - 8 * SizeOf(format))) & Traits::kSignBit;
     const Bits with_sign = Traits::kUnsignedZero ? (code == 0u ? code : code | sign) : code | sign;
     return value != value ? Bits() + Traits::kNan : with_sign;
@@ -179,7 +185,7 @@ JAXOPS_INLINE float LoadElement(const void* data, int64_t at) {
     return HalfBitsToFloat<float>(uint32_t{static_cast<const uint16_t*>(data)[at]});
   } else {
     const uint32_t code = static_cast<uint16_t>(static_cast<const int8_t*>(data)[at]);
-    return HalfBitsToFloat<float>(Fp8ToHalfBits<format>(code)) * Narrow<format>::kHalfUnit;
+    return HalfBitsToFloat<float>(Fp8ToHalfBits<format>(code)) * FloatTraits<format>::kHalfScale;
   }
 }
 

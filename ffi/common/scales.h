@@ -14,19 +14,18 @@ JAXOPS_INLINE float LoadScale(const Array& scales, int64_t at) {
   return BitCast<float>(code << 23 | (code == 0 || code == 255 ? 1u << 22 : 0));
 }
 
-// Stores the scale that maps a block's largest finite size to the largest fp8 value, and returns
-// it.
-JAXOPS_INLINE float StoreScaleFor(float largest_size, Format fp8, const Array& scales, int64_t at) {
-  const float largest = LargestFinite(fp8);
+// Stores and returns the scale that maps `amax`, a block's largest finite absolute value, to the
+// largest fp8 value.
+JAXOPS_INLINE float StoreScaleFor(float amax, Format fp8, const Array& scales, int64_t at) {
+  const float fp8_max = LargestFinite(fp8);
   if (scales.format == Format::kF32) {
     // A product and not a quotient, to give the bits of `scale_for` in jaxops/_core/fp8.py.
-    const float scale = largest_size == 0 ? 1 : fmaxf(largest_size * (1 / largest), 0x1p-126f);
+    const float scale = amax == 0 ? 1 : fmaxf(amax * (1 / fp8_max), 0x1p-126f);
     return static_cast<float*>(scales.data)[at] = scale;
   }
   // The difference of the bits is the quotient's exponent, rounded up without any error.
-  const int exponent =
-      (BitCast<int32_t>(largest_size) - BitCast<int32_t>(largest) + 0x7fffff) >> 23;
-  const uint32_t code = 127 + (largest_size == 0 ? 0 : exponent < -126 ? -126 : exponent);
+  const int exponent = (BitCast<int32_t>(amax) - BitCast<int32_t>(fp8_max) + 0x7fffff) >> 23;
+  const uint32_t code = 127 + (amax == 0 ? 0 : exponent < -126 ? -126 : exponent);
   static_cast<uint8_t*>(scales.data)[at] = code;
   return BitCast<float>(code << 23);
 }

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "cpu/kernels.h"
-#include "cpu/stream.h"
+#include "cpu/row_view.h"
 
 namespace jaxops {
 namespace {
@@ -16,7 +16,7 @@ constexpr int64_t kBatchElements = 1 << 10;
 // A row, or a scalar that stands for one.
 template <Format kFormat, bool kMayBeScalar>
 struct Operand {
-  Stream<kFormat> row;
+  RowView<kFormat> row;
   bool is_scalar;
   Floats scalar;
 
@@ -40,7 +40,7 @@ template <Format kFormat, bool kPlain>
 bool RangeIsClose(const AllcloseCall& call, int64_t example, int64_t begin, int64_t end) {
   const Operand<kFormat, !kPlain> a(call.a, call.verdicts, example),
       b(call.b, call.verdicts, example);
-  const Operand<kAny, true> rtol(call.rtol, call.verdicts, example),
+  const Operand<kRuntimeFormat, true> rtol(call.rtol, call.verdicts, example),
       atol(call.atol, call.verdicts, example);
   const Mask nans_match = Mask() - call.equal_nan;
   // It never passes wrongly. Ties and overflow fail it.

@@ -12,10 +12,11 @@ template <Format format>
 struct Decoder {
   static constexpr Format kFormat = format;
   static constexpr int kParts = 2, kStep = kParts * kWidth;
-  // Whether a step's elements are dealt out to the parts in turn, or fill one after the other.
-  static constexpr bool kDeals = false;
+  // `Load` gives a step of `kStep` elements as `kParts` vectors. If it interleaves, element i is in
+  // vector `i % kParts`, and otherwise in vector `i / kWidth`.
+  static constexpr bool kInterleaves = false;
   // Sums of what `Load` gives, times the vectors, must be multiplied by this.
-  static constexpr float kUnit = IsFp8(format) ? Narrow<format>::kHalfUnit : 1;
+  static constexpr float kSumScale = IsFp8(format) ? FloatTraits<format>::kHalfScale : 1;
 
   // Fp8 decodes in 16-bit lanes, so two vectors cost little more than one.
   JAXOPS_INLINE std::array<Floats, kParts> Load(const char* from) const {
@@ -40,8 +41,8 @@ class ShiftingDecoder {
  public:
   static constexpr Format kFormat = Format::kE4M3FN;
   static constexpr int kParts = 4, kStep = kParts * kWidth;
-  static constexpr bool kDeals = true;
-  static constexpr float kUnit = Decoder<kFormat>::kUnit;
+  static constexpr bool kInterleaves = true;
+  static constexpr float kSumScale = Decoder<kFormat>::kSumScale;
 
   JAXOPS_INLINE std::array<Floats, kParts> Load(const char* from) {
     const __m256i codes = Read<__m256i>(from);
@@ -53,7 +54,7 @@ class ShiftingDecoder {
     return {top(even << 16), top(odd << 16), top(even), top(odd)};
   }
 
-  // NaN reads as a number, so whoever loaded one must spoil the sums.
+  // This decoder reads NaN as a number, so a caller that loaded one must set its sums to NaN.
   JAXOPS_INLINE bool MissedNan() const {
     return _mm256_movemask_epi8(_mm256_cmpeq_epi8(largest_, _mm256_set1_epi8(-1)));
   }
@@ -71,7 +72,7 @@ inline bool ShiftingPays() { return false; }
 
 inline constexpr float kShiftingFactor = 0x1p112f;
 
-// Transposes each run of `kRows` by `kColumns` floats. That deals a step out, or collects it.
+// Transposes each run of `kRows` by `kColumns` floats. That interleaves a step, or undoes it.
 template <int kRows, int kColumns>
 void TransposeEach(float* runs, int64_t count) {
   for (float* run = runs; run < runs + count; run += kRows * kColumns) {

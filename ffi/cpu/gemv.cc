@@ -11,8 +11,8 @@ bool CanShift(const GemvCall& call) {
   const bool splits_steps = grid && grid.Size(-1) > 1 &&
                             call.scales.block_columns % ShiftingDecoder::kStep &&
                             !(call.transpose && grid.Size(-2) == 1);
-  const bool repays_the_copy = Min(call.Outputs(), call.Terms()) >= ShiftingDecoder::kStep;
-  return call.a.format == ShiftingDecoder::kFormat && ShiftingPays() && repays_the_copy &&
+  const bool is_worth_a_copy = Min(call.Outputs(), call.Terms()) >= ShiftingDecoder::kStep;
+  return call.a.format == ShiftingDecoder::kFormat && ShiftingPays() && is_worth_a_copy &&
          !splits_steps;
 }
 
@@ -20,27 +20,28 @@ bool CanShift(const GemvCall& call) {
 bool MultiplyShifted(const Workers& workers, GemvCall call) {
   const int64_t vectors = call.x.Count(call.x.rank - 1), terms = call.Terms();
   const int64_t padded = call.transpose ? terms : RoundUp(terms, ShiftingDecoder::kStep);
-  std::vector<float> grown(vectors * padded);
+  std::vector<float> scaled_x(vectors * padded);
   for (int64_t v = 0; v < vectors; ++v) {
     const float* const x = static_cast<const float*>(call.x.At(v * terms));
-    std::transform(x, x + terms, &grown[v * padded], [](float f) { return f * kShiftingFactor; });
+    std::transform(x, x + terms, &scaled_x[v * padded],
+                   [](float f) { return f * kShiftingFactor; });
   }
-  call.x.data = grown.data(), call.x.sizes[call.x.rank - 1] = padded;
+  call.x.data = scaled_x.data(), call.x.sizes[call.x.rank - 1] = padded;
   if (call.transpose) return GemvDownColumns(workers, call, true);
-  TransposeEach<kWidth, ShiftingDecoder::kParts>(grown.data(), grown.size());
+  TransposeEach<kWidth, ShiftingDecoder::kParts>(scaled_x.data(), scaled_x.size());
   return GemvAlongRows(workers, call, true);
 }
 
 }  // namespace
 
-bool Matrix::Finish(int vector, Range outputs, float* products) const {
-  const Finisher finisher = call.FinisherOf(entry, vector);
-  const Stream<kAny> y{finisher.y, finisher.y_format},
-      result{finisher.result, finisher.result_format};
+bool Matrix::StoreResults(int vector, Range outputs, float* products) const {
+  const Epilogue epilogue = call.EpilogueOf(entry, vector);
+  const RowView<kRuntimeFormat> y{epilogue.y, epilogue.y_format},
+      result{epilogue.result, epilogue.result_format};
   Floats zeros = {};
   ForEachVector(outputs.begin, outputs.end, [&](int64_t at, auto lanes) {
-    const Floats product = FloatStream{products}.Load(at - outputs.begin, lanes);
-    result.Store(at, lanes, finisher.Combine(product, [&] { return y.Load(at, lanes); }));
+    const Floats product = FloatRowView{products}.Load(at - outputs.begin, lanes);
+    result.Store(at, lanes, epilogue.Apply(product, [&] { return y.Load(at, lanes); }));
     zeros += 0 * product;
   });
   const bool is_finite = Sum(zeros) == 0;
@@ -54,15 +55,15 @@ void Matrix::RedoOverflows(int vector, Range outputs, const float* products) con
   // A NaN in the vector rightly spoils every output, so the slow sums would change nothing.
   const float* const factors = x + vector * terms;
   if (std::any_of(factors, factors + terms, [](float f) { return std::isnan(f); })) return;
-  const Finisher finisher = call.FinisherOf(entry, vector);
+  const Epilogue epilogue = call.EpilogueOf(entry, vector);
   for (int64_t output = outputs.begin; output < outputs.end; ++output) {
     if (call.MayHaveOverflowed(products[output - outputs.begin]))
-      finisher(output, call.ProductInFloat64(entry, vector, output, 0, terms));
+      epilogue(output, call.ProductInFloat64(entry, vector, output, 0, terms));
   }
 }
 
 void Gemv(const Workers& workers, const GemvCall& given) {
-  const Widened x(given.x);
+  const AsFloat32 x(given.x);
   GemvCall call = given;
   call.x = x.array;
   if (CanShift(call) && MultiplyShifted(workers, call)) return;

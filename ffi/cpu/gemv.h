@@ -5,7 +5,7 @@
 
 #include "cpu/decoders.h"
 #include "cpu/kernels.h"
-#include "cpu/stream.h"
+#include "cpu/row_view.h"
 
 namespace jaxops {
 
@@ -14,7 +14,7 @@ namespace jaxops {
 bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts);
 bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts);
 
-inline constexpr int64_t kBytesAhead = 512;
+inline constexpr int64_t kPrefetchBytes = 512;
 
 struct Range {
   int64_t begin, end;
@@ -33,9 +33,9 @@ struct Matrix {
       : call(call),
         entry(entry),
         columns(call.a.Size(-1)),
-        scale_matrix(call.Pick(call.scales.grid, entry)),
+        scale_matrix(call.MatrixIndex(call.scales.grid, entry)),
         a(static_cast<const char*>(
-            call.a.At(call.Pick(call.a, entry) * call.a.Size(-2) * columns))),
+            call.a.At(call.MatrixIndex(call.a, entry) * call.a.Size(-2) * columns))),
         x(static_cast<const float*>(call.x.Row(call.result, entry * call.Vectors()))),
         shifts(shifts) {}
 
@@ -46,7 +46,7 @@ struct Matrix {
 
   // Stores the results for a range of one vector's outputs. `products` starts with that range.
   // Returns whether they are finite.
-  bool Finish(int vector, Range outputs, float* products) const;
+  bool StoreResults(int vector, Range outputs, float* products) const;
 
  private:
   // Stores the results again for those of the same products that may have overflowed.

@@ -14,7 +14,7 @@ constexpr int64_t kChainSteps = 32;
 constexpr int64_t kChainRows = kChainSteps * kRows;
 // A panel's sums fill half of a first-level cache.
 constexpr int64_t kPanelSums = 4096;
-constexpr int64_t kWantedTasks = 32;
+constexpr int64_t kTargetTasks = 32;
 
 // Adds `rows[r][column] * factors[vector][r]` to `sums[vector * stride + column]`.
 template <typename Decode, int kKnownVectors>
@@ -49,9 +49,10 @@ JAXOPS_INLINE void AddRows(Decode& decoder, const char* const* rows, const float
     add(
         at, [&](const char* from) { return LoadPartOfStep(decoder, from, count); },
         [=](Floats sum, int part) {
-          // The missing lanes may hold NaN, from zero times an infinite factor. Dealt steps end
-          // early only with the panel.
-          return LaneNumbers() < (Decode::kDeals ? kWidth : count - part * kWidth) ? sum : Floats();
+          // The missing lanes may hold NaN, from zero times an infinite factor. Interleaved steps
+          // are partial only at the panel's end, where the extra lanes are dropped anyway.
+          return LaneNumbers() < (Decode::kInterleaves ? kWidth : count - part * kWidth) ? sum
+                                                                                         : Floats();
         });
   }
 }
@@ -73,8 +74,8 @@ void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, doubl
 
   // The rows of a step lie apart, since a core reads several streams faster than one.
   const int64_t stride = CeilDiv(range.end - range.begin, kRows), stop = range.begin + stride;
-  const int64_t ahead =
-      std::max<int64_t>(kBytesAhead, width < matrix.columns ? matrix.columns * SizeOf(kFormat) : 0);
+  const int64_t ahead = std::max<int64_t>(
+      kPrefetchBytes, width < matrix.columns ? matrix.columns * SizeOf(kFormat) : 0);
   Decode decoder;
   for (int64_t first = range.begin; first < stop; first += kChainSteps) {
     std::fill_n(sums, vectors * padded + Decode::kStep, 0);
@@ -91,7 +92,7 @@ void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, doubl
       }
       for (int64_t begin = 0, number = first_block; begin < width; ++number) {
         const int64_t end = Min(width, (number + 1) * block - panel.begin);
-        float factors[kKnownVectors ? kKnownVectors : kMostVectors][kRows];
+        float factors[kKnownVectors ? kKnownVectors : kMaxVectors][kRows];
         for (int r = 0; r < kRows; ++r) {
           const float scale =
               scaled && is_present(r) ? LoadScale(scales.grid, first_scale[r] + number) : 1;
@@ -104,7 +105,7 @@ void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, doubl
         begin = end;
       }
     }
-    if (Decode::kDeals) TransposeEach<Decode::kParts, kWidth>(sums, vectors * padded);
+    if (Decode::kInterleaves) TransposeEach<Decode::kParts, kWidth>(sums, vectors * padded);
     for (int v = 0; v < vectors; ++v) {
       for (int64_t at = 0; at < width; ++at) totals[v * width + at] += sums[v * padded + at];
     }
@@ -112,7 +113,8 @@ void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, doubl
   if (decoder.MissedNan()) std::fill_n(totals, vectors * width, NAN);
 }
 
-bool FinishPanel(const Matrix& matrix, bool scaled, float unit, Range panel, const double* totals) {
+bool StorePanel(const Matrix& matrix, bool scaled, float sum_scale, Range panel,
+                const double* totals) {
   const GemvCall& call = matrix.call;
   const int64_t width = panel.end - panel.begin;
   float products[kPanelSums];
@@ -120,12 +122,14 @@ bool FinishPanel(const Matrix& matrix, bool scaled, float unit, Range panel, con
   for (int v = 0; v < call.Vectors(); ++v, totals += width) {
     if (scaled && call.scales.grid) {
       for (int64_t at = 0; at < width; ++at) {
-        products[at] = totals[at] * unit * call.scales.At(matrix.scale_matrix, 0, panel.begin + at);
+        products[at] =
+            totals[at] * sum_scale * call.scales.At(matrix.scale_matrix, 0, panel.begin + at);
       }
     } else {
-      std::transform(totals, totals + width, products, [=](double total) { return total * unit; });
+      std::transform(totals, totals + width, products,
+                     [=](double total) { return total * sum_scale; });
     }
-    is_finite &= matrix.Finish(v, panel, products);
+    is_finite &= matrix.StoreResults(v, panel, products);
   }
   return is_finite;
 }
@@ -135,11 +139,11 @@ bool FinishPanel(const Matrix& matrix, bool scaled, float unit, Range panel, con
 bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) {
   const int vectors = call.Vectors();
   const int64_t outputs = call.Outputs(), terms = call.Terms();
-  const int64_t most_width = kPanelSums / vectors / 128 * 128;
-  const int64_t width = RoundUp(CeilDiv(outputs, CeilDiv(outputs, most_width)), 128);
+  const int64_t max_width = kPanelSums / vectors / 128 * 128;
+  const int64_t width = RoundUp(CeilDiv(outputs, CeilDiv(outputs, max_width)), 128);
   const int64_t panels = call.Matrices() * CeilDiv(outputs, width);
   // The cuts depend on the shape alone, so the number of threads changes no bit.
-  const int64_t task_rows = RoundUp(CeilDiv(terms, CeilDiv(kWantedTasks, panels)), kChainRows);
+  const int64_t task_rows = RoundUp(CeilDiv(terms, CeilDiv(kTargetTasks, panels)), kChainRows);
   const int64_t parts = CeilDiv(terms, task_rows);
   const bool scales_rows = call.scales.grid && call.scales.grid.Size(-2) > 1;
   const std::unique_ptr<double[]> partials(
@@ -151,9 +155,9 @@ bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) 
   };
   std::atomic<bool> is_finite = true;
   WithDecoder(call.a.format, shifts, [&]<typename Decode>(Decode) {
-    const auto finish = [&](int64_t panel, const double* totals) {
+    const auto store = [&](int64_t panel, const double* totals) {
       const Matrix matrix(call, panel / CeilDiv(outputs, width), shifts);
-      if (!FinishPanel(matrix, !scales_rows, Decode::kUnit, columns_of(panel), totals))
+      if (!StorePanel(matrix, !scales_rows, Decode::kSumScale, columns_of(panel), totals))
         is_finite = false;
     };
     const auto sum_panel = vectors == 1 ? SumPanel<Decode, 1> : SumPanel<Decode, 0>;
@@ -164,7 +168,7 @@ bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) 
       const Range rows{begin, Min(terms, begin + task_rows)};
       sum_panel(Matrix(call, panel / CeilDiv(outputs, width), shifts), scales_rows, rows,
                 columns_of(panel), totals);
-      if (parts == 1) finish(panel, totals);
+      if (parts == 1) store(panel, totals);
     });
     if (parts == 1) return;
     workers.Run(panels, 8 * panels * parts * vectors * width, [&](int64_t panel) {
@@ -174,7 +178,7 @@ bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) 
         std::transform(totals, totals + count, totals + part * vectors * width, totals,
                        std::plus<>());
       }
-      finish(panel, totals);
+      store(panel, totals);
     });
   });
   return is_finite;

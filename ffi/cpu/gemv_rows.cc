@@ -62,13 +62,13 @@ JAXOPS_INLINE void DotTile(const Matrix& matrix, const float* x, bool scaled, Ti
       const int64_t end = Min(Min(terms, block_end), at + kSegment);
       for (; at + Decode::kStep <= end; at += Decode::kStep) {
         for (int r = 0; r < kRows; ++r)
-          __builtin_prefetch(rows[r] + at * SizeOf(kFormat) + kBytesAhead);
+          __builtin_prefetch(rows[r] + at * SizeOf(kFormat) + kPrefetchBytes);
         add([&](const char* from) { return decoder.Load(from); },
             [](const float* from, int skip) { return Read<Floats>(from + skip); });
       }
       if (at < end) {
-        // Dealt vectors are padded to whole steps.
-        const int count = Decode::kDeals ? Decode::kStep : end - at;
+        // Interleaved vectors were padded to whole steps.
+        const int count = Decode::kInterleaves ? Decode::kStep : end - at;
         add([&](const char* from) { return LoadPartOfStep(decoder, from, end - at); },
             [&](const float* from, int skip) {
               return (Floats)ReadFirst(from + skip, 4 * std::clamp(count - skip, 0, kWidth));
@@ -88,10 +88,10 @@ JAXOPS_INLINE void DotTile(const Matrix& matrix, const float* x, bool scaled, Ti
     }
   }
 
-  const float unit = decoder.MissedNan() ? NAN : Decode::kUnit;
+  const float sum_scale = decoder.MissedNan() ? NAN : Decode::kSumScale;
   for (int64_t r = 0, row = tile.first; r < kRows && row < tile.end; ++r, row += tile.stride) {
     for (int v = 0; v < Min(kVectors, call.Vectors() - first_vector); ++v) {
-      products[(first_vector + v) * products_stride + r * tile.stride] = totals[r][v] * unit;
+      products[(first_vector + v) * products_stride + r * tile.stride] = totals[r][v] * sum_scale;
     }
   }
 }
@@ -109,7 +109,7 @@ bool DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
   const float* const x = by_column ? scaled_x.data() : matrix.x;
   const bool scaled = IsFp8(Decode::kFormat) && scales.grid && !by_column;
   const int64_t count = end - begin, stride = CeilDiv(count, kRows);
-  for (int at = 0; at < kBytesAhead; at += 64) {
+  for (int at = 0; at < kPrefetchBytes; at += 64) {
     for (int r = 0; r < kRows; ++r)
       __builtin_prefetch(matrix.Row<Decode::kFormat>(begin + r * stride) + at);
   }
@@ -122,7 +122,7 @@ bool DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
   }
   bool is_finite = true;
   for (int vector = 0; vector < call.Vectors(); ++vector)
-    is_finite &= matrix.Finish(vector, {begin, end}, &products[vector * count]);
+    is_finite &= matrix.StoreResults(vector, {begin, end}, &products[vector * count]);
   return is_finite;
 }
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "cpu/kernels.h"
+#include "cpu/norm_strided.h"
 #include "cpu/row.h"
-#include "cpu/strip.h"
 
 namespace jaxops {
 namespace {
@@ -11,32 +11,30 @@ namespace {
 constexpr int64_t kTaskElements = 1 << 14;
 
 template <typename Value>
-float LargestFiniteSize(int64_t begin, int64_t end, Value value) {
-  // Sizes order as their bits do, and integers compare in one cycle.
+float FiniteAmax(int64_t begin, int64_t end, Value value) {
+  // Absolute values order as their bits do, and integers compare in one cycle.
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
-  Mask largest = {};
+  Mask amax = {};
   ForEachVector(begin, end, [&](int64_t at, auto lanes) {
-    const Mask size = BitCast<Mask>(Abs(value(at, lanes)));
-    largest = larger(size & (size < BitCast<int32_t>(INFINITY)), largest);
+    const Mask magnitude = BitCast<Mask>(Abs(value(at, lanes)));
+    amax = larger(magnitude & (magnitude < BitCast<int32_t>(INFINITY)), amax);
   });
-  return BitCast<float>(Reduce<int32_t, kWidth>(largest, larger));
+  return BitCast<float>(Reduce<int32_t, kWidth>(amax, larger));
 }
 
 template <Format kCodes, typename Value>
-void Quantize(const NormCall& call, const RowWalk& walk, int64_t row, Value value) {
-  const Stream<kCodes> codes{call.y.At(row * walk.length)};
-  const int64_t groups = call.scales.Size(-1), size = walk.length / groups;
-  const RowWalk group_walk{walk.workers, size};
+void Quantize(const NormCall& call, const RowChunks& chunks, int64_t row, Value value) {
+  const RowView<kCodes> codes{call.y.At(row * chunks.length)};
+  const int64_t groups = call.scales.Size(-1), size = chunks.length / groups;
+  const RowChunks group_chunks{chunks.workers, size};
   for (int64_t group = 0; group < groups; ++group) {
     const int64_t first = group * size;
-    const float largest = group_walk.Reduce(
-        [=](int64_t begin, int64_t end) {
-          return LargestFiniteSize(first + begin, first + end, value);
-        },
+    const float amax = group_chunks.Reduce(
+        [=](int64_t begin, int64_t end) { return FiniteAmax(first + begin, first + end, value); },
         [](double a, double b) { return std::max(a, b); });
-    const float scale = StoreScaleFor(largest, codes.format, call.scales, row * groups + group);
+    const float scale = StoreScaleFor(amax, codes.format, call.scales, row * groups + group);
     const ScaleDivisor divisor(call, scale);
-    group_walk.ForEachChunk([=](int64_t begin, int64_t end) {
+    group_chunks.ForEachChunk([=](int64_t begin, int64_t end) {
       ForEachVector(first + begin, first + end, [=](int64_t at, auto lanes) {
         codes.Store(at, lanes, divisor.Divide(value(at, lanes)));
       });
@@ -45,13 +43,13 @@ void Quantize(const NormCall& call, const RowWalk& walk, int64_t row, Value valu
 }
 
 template <Format kFormat>
-void NormRow(const NormCall& call, const RowWalk& walk, int64_t row) {
-  using Row = Stream<kFormat>;
+void NormRow(const NormCall& call, const RowChunks& chunks, int64_t row) {
+  using Row = RowView<kFormat>;
   Row x{call.x.Row(call.y, row), call.x.format};
   if (call.residual) {
     const Row residual{call.residual.Row(call.y, row), call.residual.format};
-    const Row sum{call.sum.At(row * walk.length), call.sum.format};
-    walk.ForEachChunk([=](int64_t begin, int64_t end) {
+    const Row sum{call.sum.At(row * chunks.length), call.sum.format};
+    chunks.ForEachChunk([=](int64_t begin, int64_t end) {
       ForEachVector(begin, end, [=](int64_t at, auto lanes) {
         sum.Store(at, lanes, x.Load(at, lanes) + residual.Load(at, lanes));
       });
@@ -59,8 +57,8 @@ void NormRow(const NormCall& call, const RowWalk& walk, int64_t row) {
     x = sum;
   }
 
-  const InverseRms inverse = call.normalise ? FindInverseRms(walk, x, call.eps) : InverseRms();
-  const FloatStream weight{call.weight.Row(call.y, row)}, bias{call.bias.Row(call.y, row)};
+  const InverseRms inverse = call.normalise ? FindInverseRms(chunks, x, call.eps) : InverseRms();
+  const FloatRowView weight{call.weight.Row(call.y, row)}, bias{call.bias.Row(call.y, row)};
   const auto value = [=](int64_t at, auto lanes) {
     Floats result = x.Load(at, lanes) * inverse.prescale * inverse.factor;
     if (weight) result *= weight.Load(at, lanes);
@@ -68,12 +66,12 @@ void NormRow(const NormCall& call, const RowWalk& walk, int64_t row) {
   };
   if (call.scales) {
     return WithFloatFormat(call.y.format, [&](auto codes) {
-      if constexpr (IsFp8(codes.value)) Quantize<codes.value>(call, walk, row, value);
+      if constexpr (IsFp8(codes.value)) Quantize<codes.value>(call, chunks, row, value);
     });
   }
-  const int64_t ahead = walk.Ahead();
-  const Row y{call.y.At(row * walk.length), call.y.format};
-  walk.ForEachChunk([=](int64_t begin, int64_t end) {
+  const int64_t ahead = chunks.PrefetchDistance();
+  const Row y{call.y.At(row * chunks.length), call.y.format};
+  chunks.ForEachChunk([=](int64_t begin, int64_t end) {
     ForEachVector(begin, end, [=](int64_t at, auto lanes) {
       x.Prefetch(at + ahead);
       y.Store(at, lanes, value(at, lanes));
@@ -84,25 +82,25 @@ void NormRow(const NormCall& call, const RowWalk& walk, int64_t row) {
 }  // namespace
 
 void Norm(const Workers& workers, const NormCall& given) {
-  const Widened weight(given.weight, given.weight_offset), bias(given.bias);
+  const AsFloat32 weight(given.weight, given.weight_offset), bias(given.bias);
   NormCall call = given;
   call.weight = weight.array, call.bias = bias.array;
-  const int64_t length = call.Length(), strips = Strip::Count(call.stride),
-                width = Strip::Width(call.stride);
-  const int64_t count = call.Rows() * strips, in_task = CeilDiv(kTaskElements, length * width);
-  const Workers alone;
-  const bool within_rows = SharesWithinRows(count, {alone, length, width});
-  const RowWalk walk{within_rows ? workers : alone, length, width};
+  const int64_t length = call.Length(), tiles = ColumnTile::Count(call.stride),
+                width = ColumnTile::Width(call.stride);
+  const int64_t count = call.Rows() * tiles, in_task = CeilDiv(kTaskElements, length * width);
+  const Workers serial;
+  const bool splits_rows = SplitsRows(count, {serial, length, width});
+  const RowChunks chunks{splits_rows ? workers : serial, length, width};
   const int64_t bytes = count * length * width * (SizeOf(call.x.format) + SizeOf(call.y.format));
   WithSharedFormat(
       {&call.x, &call.residual, &call.sum, call.scales ? &call.x : &call.y}, [&](auto tag) {
-        (within_rows ? alone : workers)
+        (splits_rows ? serial : workers)
             .RunRanges(CeilDiv(count, in_task), bytes, [&](int64_t begin, int64_t end) {
               for (int64_t at = begin * in_task; at < Min(count, end * in_task); ++at) {
                 if (call.stride == 1)
-                  NormRow<tag.value>(call, walk, at);
+                  NormRow<tag.value>(call, chunks, at);
                 else
-                  NormStrip(call, walk, Strip::Of(at / strips, at % strips, call.stride));
+                  StridedNorm(call, chunks, ColumnTile::Of(at / tiles, at % tiles, call.stride));
               }
             });
       });

@@ -3,51 +3,49 @@
 #include <algorithm>
 
 #include "cpu/kernels.h"
+#include "cpu/norm_gradient.h"
+#include "cpu/norm_strided.h"
 #include "cpu/row.h"
-#include "cpu/strip.h"
 
 namespace jaxops {
 namespace {
 
 // Longer float32 chains would break the bound on the weight gradient.
 constexpr int64_t kChainRows = 32;
-constexpr int64_t kMostTasks = 64;
+constexpr int64_t kMaxTasks = 64;
 
 template <Format kFormat>
-void BackwardRow(const NormBackwardCall& call, const RowWalk& walk, int64_t row,
+void BackwardRow(const NormBackwardCall& call, const RowChunks& chunks, int64_t row,
                  ParameterSums sums) {
-  const auto row_of = [&](const Array& array) {
-    return Stream<kFormat>{array.Row(call.dy, row), array.format};
-  };
-  const auto x = row_of(call.x), dy = row_of(call.dy), dsum = row_of(call.dsum);
-  const auto dx = row_of(call.dx[0]), other_dx = row_of(call.dx[1]);
-  const FloatStream weight{call.weight.Row(call.dy, row)}, dweight{sums.dweight}, dbias{sums.dbias};
-  const InverseRms inverse = FindInverseRms(walk, x, call.eps);
-  const auto unit = [=](int64_t at, auto lanes) {
+  const auto views = BackwardViews<kFormat>::Of(call, [&](const Array& array) {
+    return RowView<kFormat>{array.Row(call.dy, row), array.format};
+  });
+  const auto x = views.x, dy = views.dy;
+  const FloatRowView weight{call.weight.Row(call.dy, row)}, dweight{sums.dweight},
+      dbias{sums.dbias};
+  const InverseRms inverse = FindInverseRms(chunks, x, call.eps);
+  const auto x_hat = [=](int64_t at, auto lanes) {
     return x.Load(at, lanes) * inverse.prescale * inverse.factor;
   };
-  const auto gained = [=](Floats value, int64_t at, auto lanes) {
+  const auto weighted = [=](Floats value, int64_t at, auto lanes) {
     return weight ? value * weight.Load(at, lanes) : value;
   };
 
-  const float along = walk.Reduce([=](int64_t begin, int64_t end) {
+  const float projection = chunks.Reduce([=](int64_t begin, int64_t end) {
     return SumOfVectors(begin, end, [=](int64_t at, auto lanes) {
-      return gained(dy.Load(at, lanes), at, lanes) * unit(at, lanes);
+      return weighted(dy.Load(at, lanes), at, lanes) * x_hat(at, lanes);
     });
-  }) / walk.length;
+  }) / chunks.length;
 
-  const int64_t ahead = walk.Ahead();
-  walk.ForEachChunk([=](int64_t begin, int64_t end) {
+  const int64_t ahead = chunks.PrefetchDistance();
+  chunks.ForEachChunk([=](int64_t begin, int64_t end) {
     ForEachVector(begin, end, [=](int64_t at, auto lanes) {
       x.Prefetch(at + ahead), dy.Prefetch(at + ahead);
-      const Floats own_unit = unit(at, lanes), own_dy = dy.Load(at, lanes);
-      Floats gradient =
-          (gained(own_dy, at, lanes) - own_unit * along) * inverse.factor * inverse.prescale;
-      if (dsum) gradient += dsum.Load(at, lanes);
-      if (dx) dx.Store(at, lanes, gradient);
-      if (other_dx) other_dx.Store(at, lanes, gradient);
-      if (dweight) dweight.Store(at, lanes, dweight.Load(at, lanes) + own_dy * own_unit);
-      if (dbias) dbias.Store(at, lanes, dbias.Load(at, lanes) + own_dy);
+      const Floats x_hat_value = x_hat(at, lanes), dy_value = dy.Load(at, lanes);
+      views.StoreDx(at, lanes, weighted(dy_value, at, lanes), x_hat_value, projection,
+                    inverse.prescale, inverse.factor);
+      if (dweight) dweight.Store(at, lanes, dweight.Load(at, lanes) + dy_value * x_hat_value);
+      if (dbias) dbias.Store(at, lanes, dbias.Load(at, lanes) + dy_value);
     });
   });
 }
@@ -68,26 +66,26 @@ int64_t RowOf(const Array& whole, const Array& summed, int64_t group, int64_t me
 }  // namespace
 
 void NormBackward(const Workers& workers, const NormBackwardCall& given) {
-  const Widened weight(given.weight, given.weight_offset);
+  const AsFloat32 weight(given.weight, given.weight_offset);
   NormBackwardCall call = given;
   call.weight = weight.array;
   const Array& summed = call.dweight ? call.dweight : call.dbias;
   const int64_t length = call.Length(), rows = call.dy.Count(call.dy.rank - 1);
-  const int64_t strips = Strip::Count(call.stride), side_by_side = Strip::Width(call.stride);
+  const int64_t tiles = ColumnTile::Count(call.stride), tile_width = ColumnTile::Width(call.stride);
   const int64_t groups = summed ? summed.Count(summed.rank - 1) : 1,
-                members = rows / groups * strips;
+                members = rows / groups * tiles;
   // Fewer rows would not pay for a task's partial sums.
-  const int64_t fewest = summed ? CeilDiv(kChainRows, side_by_side) : 1;
-  const int64_t task_rows = std::max(fewest, CeilDiv(members, CeilDiv(kMostTasks, groups)));
+  const int64_t min_task_rows = summed ? CeilDiv(kChainRows, tile_width) : 1;
+  const int64_t task_rows = std::max(min_task_rows, CeilDiv(members, CeilDiv(kMaxTasks, groups)));
   const int64_t parts = CeilDiv(members, task_rows),
                 width = (!!call.dweight + !!call.dbias) * length;
   const std::unique_ptr<float[]> partials(new float[groups * parts * width]);
 
-  const Workers alone;
-  const bool within_rows = SharesWithinRows(groups * parts, {alone, length, side_by_side});
-  const RowWalk walk{within_rows ? workers : alone, length, side_by_side};
+  const Workers serial;
+  const bool splits_rows = SplitsRows(groups * parts, {serial, length, tile_width});
+  const RowChunks chunks{splits_rows ? workers : serial, length, tile_width};
   WithSharedFormat({&call.x, &call.dy, &call.dsum, &call.dx[0], &call.dx[1]}, [&](auto tag) {
-    (within_rows ? alone : workers)
+    (splits_rows ? serial : workers)
         .Run(groups * parts, 8 * rows * length * call.stride, [&](int64_t task) {
           float* const chain = partials.get() + task * width;
           const ParameterSums sums{call.dweight ? chain : nullptr,
@@ -97,11 +95,12 @@ void NormBackward(const Workers& workers, const NormBackwardCall& given) {
           for (int64_t first = begin; first < end; first += kChainRows) {
             std::fill_n(chain, width, 0);
             for (int64_t member = first; member < Min(end, first + kChainRows); ++member) {
-              const int64_t row = RowOf(call.dy, summed, task / parts, member / strips);
+              const int64_t row = RowOf(call.dy, summed, task / parts, member / tiles);
               if (call.stride == 1)
-                BackwardRow<tag.value>(call, walk, row, sums);
+                BackwardRow<tag.value>(call, chunks, row, sums);
               else
-                BackwardStrip(call, walk, Strip::Of(row, member % strips, call.stride), sums);
+                StridedNormBackward(call, chunks, ColumnTile::Of(row, member % tiles, call.stride),
+                                    sums);
             }
             std::transform(totals.begin(), totals.end(), chain, totals.begin(), std::plus<>());
           }

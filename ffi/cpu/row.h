@@ -1,4 +1,4 @@
-// What the norm's two passes share: walking a row, and its root mean square.
+// What the norm's two passes share: cutting a row into chunks, and its root mean square.
 #pragma once
 
 #include <algorithm>
@@ -7,23 +7,23 @@
 #include <vector>
 
 #include "common/calls.h"
-#include "cpu/stream.h"
+#include "cpu/row_view.h"
 #include "cpu/workers.h"
 
 namespace jaxops {
 
 // A long row is cut into chunks for the workers. The cuts depend on the shape alone.
-struct RowWalk {
+struct RowChunks {
   static constexpr int64_t kChunkElements = 1 << 15;
 
   const Workers& workers;
   int64_t length;
-  // The rows that lie side by side, and are walked together.
+  // In the strided norm, the number of rows that lie side by side and are read together.
   int64_t width = 1;
   int64_t chunk = std::max<int64_t>(kChunkElements / width, 128);
 
   // The last pass over a row keeps the memory busy by fetching the next one, if the cache has room.
-  int64_t Ahead() const { return length <= chunk ? length : 256; }
+  int64_t PrefetchDistance() const { return length <= chunk ? length : 256; }
 
   // Calls `visit(begin, end)`.
   template <typename Visit>
@@ -43,16 +43,11 @@ struct RowWalk {
   }
 };
 
-// Where the backward pass adds a row's terms of the parameter gradients, if they are wanted.
-struct ParameterSums {
-  float *dweight, *dbias;
-};
-
 // Sums the squares again, scaled by a power of two, if they left float32's range.
 template <Format kFormat>
-InverseRms FindInverseRms(const RowWalk& walk, Stream<kFormat> x, float eps) {
+InverseRms FindInverseRms(const RowChunks& chunks, RowView<kFormat> x, float eps) {
   const auto squares = [&](auto rescale) {
-    return walk.Reduce([=](int64_t begin, int64_t end) {
+    return chunks.Reduce([=](int64_t begin, int64_t end) {
       return SumOfVectors(begin, end, [=](int64_t at, auto lanes) {
         const Floats value = rescale(x.Load(at, lanes));
         return value * value;
@@ -60,16 +55,17 @@ InverseRms FindInverseRms(const RowWalk& walk, Stream<kFormat> x, float eps) {
     });
   };
   double sum = squares([](Floats value) { return value; });
-  if (std::isinf(sum) || sum / walk.length + eps < 0x1p-100) {
+  if (std::isinf(sum) || sum / chunks.length + eps < 0x1p-100) {
     const float scale = std::isinf(sum) ? 0x1p-70f : 0x1p96f;
     sum = squares([=](Floats value) { return value * scale; }) / scale / scale;
   }
-  return InverseRms::Of(sum, walk.length, eps);
+  return InverseRms::Of(sum, chunks.length, eps);
 }
 
-// Few long rows are shared chunk by chunk, and all others row by row.
-inline bool SharesWithinRows(int64_t row_tasks, const RowWalk& walk) {
-  return row_tasks < 32 && walk.length > std::max<int64_t>(4, row_tasks) * walk.chunk;
+// Whether the threads split each row by chunks, because there are too few rows to keep them busy.
+// Otherwise each thread takes whole rows.
+inline bool SplitsRows(int64_t row_tasks, const RowChunks& chunks) {
+  return row_tasks < 32 && chunks.length > std::max<int64_t>(4, row_tasks) * chunks.chunk;
 }
 
 }  // namespace jaxops

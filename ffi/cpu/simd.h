@@ -152,7 +152,7 @@ JAXOPS_INLINE Floats LoadVector(const void* from) {
   else if constexpr (format == Format::kF16)
     return FromHalfBits(Read<Halves>(from));
   else
-    return FromHalfBits(Fp8ToHalfBits<format>(ReadCodes(from))) * Narrow<format>::kHalfUnit;
+    return FromHalfBits(Fp8ToHalfBits<format>(ReadCodes(from))) * FloatTraits<format>::kHalfScale;
 }
 
 template <Format format>

@@ -43,8 +43,8 @@ struct Progress {
 KeepSubnormals::KeepSubnormals() : previous_(FloatMode()) { SetFloatMode(previous_ & ~kFlushBits); }
 KeepSubnormals::~KeepSubnormals() { SetFloatMode(previous_); }
 
-void Workers::Share(int64_t count, int64_t helpers,
-                    const std::function<void(int64_t, int64_t)>& visit) const {
+void Workers::RunOnPool(int64_t count, int64_t helpers,
+                        const std::function<void(int64_t, int64_t)>& visit) const {
   const auto progress = std::make_shared<Progress>();
   const auto work = [progress, count, helpers, shared_visit = &visit] {
     const KeepSubnormals subnormals;

@@ -29,7 +29,7 @@ class Workers {
   // busy pool cannot deadlock it.
   template <typename Visit>
   void RunRanges(int64_t count, int64_t bytes, const Visit& visit) const {
-    if (Helpers(count, bytes) > 0) return Share(count, Helpers(count, bytes), std::cref(visit));
+    if (Helpers(count, bytes) > 0) return RunOnPool(count, Helpers(count, bytes), std::cref(visit));
     visit(0, count);
   }
 
@@ -50,8 +50,8 @@ class Workers {
     return (worthwhile < threads_ ? worthwhile : threads_) - 1;
   }
 
-  void Share(int64_t count, int64_t helpers,
-             const std::function<void(int64_t, int64_t)>& visit) const;
+  void RunOnPool(int64_t count, int64_t helpers,
+                 const std::function<void(int64_t, int64_t)>& visit) const;
 
   int64_t threads_ = 1;
   Schedule schedule_;

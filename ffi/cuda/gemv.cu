@@ -1,19 +1,20 @@
 // gemv on fp8 matrices, with the scales applied in registers.
 #include "cuda/kernels.h"
-#include "cuda/runs.cuh"
+#include "cuda/packets.cuh"
 
 namespace jaxops {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kRun = 16;
+constexpr int kPacket = 16;
 
 // The call, with the sizes that the inner loops need worked out once on the host.
-struct Job {
+struct Params {
   GemvCall call;
-  int64_t outputs, terms, matrices, tiles, splits, share, blocks, scale_rows, scale_columns;
+  int64_t outputs, terms, matrices, tiles, splits, terms_per_split, blocks, scale_rows,
+      scale_columns;
   int vectors;
-  // If not, any scales belong to the outputs and go on the finished sums.
+  // Whether the scales vary along the summed axis. If not, they go on the finished sums.
   bool scales_terms;
 };
 
@@ -22,140 +23,143 @@ struct Offsets {
   int64_t a = 0, x = 0, scales = 0;
 };
 
-__device__ __noinline__ Offsets OffsetsOf(const Job& job, int64_t entry) {
-  const GemvCall& call = job.call;
-  return {call.Pick(call.a, entry) * job.outputs * job.terms,
-          call.x.Follow(call.result, call.BatchRank(), entry) * job.vectors * job.terms,
-          call.Pick(call.scales.grid, entry) * job.scale_rows * job.scale_columns};
+__device__ __noinline__ Offsets OffsetsOf(const Params& params, int64_t entry) {
+  const GemvCall& call = params.call;
+  return {
+      call.MatrixIndex(call.a, entry) * params.outputs * params.terms,
+      call.x.BroadcastIndex(call.result, call.BatchRank(), entry) * params.vectors * params.terms,
+      call.MatrixIndex(call.scales.grid, entry) * params.scale_rows * params.scale_columns};
 }
 
 // Not inlined, so that this rare path takes no registers from the kernels' loops.
-__device__ __noinline__ float RedoInFloat64(const Job& job, int64_t entry, int vector,
+__device__ __noinline__ float RedoInFloat64(const Params& params, int64_t entry, int vector,
                                             int64_t output, int64_t begin, int64_t end) {
-  return job.call.ProductInFloat64(entry, vector, output, begin, end);
+  return params.call.ProductInFloat64(entry, vector, output, begin, end);
 }
 
 // A block's tile of outputs and its range of terms. Positions within a matrix are `Index`es.
 template <typename Index>
-struct Work {
+struct BlockTile {
   Index entry = 0, split = 0, first_output, begin, end;
   const uint8_t* a;
   const char* x;
   int64_t first_scale;
 
-  __device__ __forceinline__ Work(const Job& job, Index number, int tile_outputs) {
-    if (number >= job.tiles) {
-      const Index rest = number / Index(job.tiles);
-      number -= rest * job.tiles, entry = rest / Index(job.splits),
-                                  split = rest - entry * job.splits;
+  __device__ __forceinline__ BlockTile(const Params& params, Index number, int tile_outputs) {
+    if (number >= params.tiles) {
+      const Index rest = number / Index(params.tiles);
+      number -= rest * params.tiles, entry = rest / Index(params.splits),
+                                     split = rest - entry * params.splits;
     }
     first_output = number * tile_outputs;
-    begin = Min(job.terms, split * job.share), end = Min(job.terms, begin + job.share);
-    const Offsets offsets = entry == 0 && !job.call.index ? Offsets() : OffsetsOf(job, entry);
-    a = static_cast<const uint8_t*>(job.call.a.data) + offsets.a;
-    x = static_cast<const char*>(job.call.x.At(offsets.x)), first_scale = offsets.scales;
+    begin = Min(params.terms, split * params.terms_per_split),
+    end = Min(params.terms, begin + params.terms_per_split);
+    const Offsets offsets = entry == 0 && !params.call.index ? Offsets() : OffsetsOf(params, entry);
+    a = static_cast<const uint8_t*>(params.call.a.data) + offsets.a;
+    x = static_cast<const char*>(params.call.x.At(offsets.x)), first_scale = offsets.scales;
   }
 
-  __device__ __forceinline__ int64_t ScaleRow(const Job& job, Index row) const {
-    return first_scale + row / Index(job.call.scales.block_rows) * job.scale_columns;
+  __device__ __forceinline__ int64_t ScaleRow(const Params& params, Index row) const {
+    return first_scale + row / Index(params.call.scales.block_rows) * params.scale_columns;
   }
 
-  __device__ __forceinline__ float Scale(const Job& job, Index row, Index column) const {
-    return LoadScale(job.call.scales.grid,
-                     ScaleRow(job, row) + column / Index(job.call.scales.block_columns));
+  __device__ __forceinline__ float Scale(const Params& params, Index row, Index column) const {
+    return LoadScale(params.call.scales.grid,
+                     ScaleRow(params, row) + column / Index(params.call.scales.block_columns));
   }
 
   // What the sum for an output is still to be multiplied by.
-  __device__ __forceinline__ float OutputScale(const Job& job, Index output) const {
-    if (!job.call.scales.grid || job.scales_terms || output >= job.outputs) return 1;
-    return Scale(job, job.call.transpose ? 0 : output, job.call.transpose ? output : 0);
+  __device__ __forceinline__ float OutputScale(const Params& params, Index output) const {
+    if (!params.call.scales.grid || params.scales_terms || output >= params.outputs) return 1;
+    return Scale(params, params.call.transpose ? 0 : output, params.call.transpose ? output : 0);
   }
 
-  __device__ __forceinline__ void Emit(const Job& job, int vector, Index output, float sum) const {
-    if (vector >= job.vectors || output >= job.outputs) return;
-    if (job.call.MayHaveOverflowed(sum))
-      sum = RedoInFloat64(job, entry, vector, output, begin, end);
-    if (!job.call.partials) return job.call.FinisherOf(entry, vector)(output, sum);
-    const int64_t row = (split * job.matrices + entry) * job.vectors + vector;
-    static_cast<float*>(job.call.partials.data)[row * job.outputs + output] = sum;
+  __device__ __forceinline__ void Store(const Params& params, int vector, Index output,
+                                        float sum) const {
+    if (vector >= params.vectors || output >= params.outputs) return;
+    if (params.call.MayHaveOverflowed(sum))
+      sum = RedoInFloat64(params, entry, vector, output, begin, end);
+    if (!params.call.partials) return params.call.EpilogueOf(entry, vector)(output, sum);
+    const int64_t row = (split * params.matrices + entry) * params.vectors + vector;
+    static_cast<float*>(params.call.partials.data)[row * params.outputs + output] = sum;
   }
 };
 
 constexpr uint32_t kEachByte = 0x01010101;
 
 template <Format kFormat>
-__device__ __forceinline__ void Decode(const Words<kRun / 4>& codes, float* values) {
+__device__ __forceinline__ void Decode(const Words<kPacket / 4>& codes, float* values) {
 #pragma unroll
-  for (int word = 0; word < kRun / 4; ++word)
+  for (int word = 0; word < kPacket / 4; ++word)
     UnpackCodes<kFormat>(codes.at[word], values + 4 * word);
 }
 
 // Neighbouring blocks take one tile with different vectors, so it comes from memory once.
 template <int kVectors>
-__device__ __forceinline__ uint32_t VectorGroups(const Job& job) {
-  return kVectors == 1 ? 1 : CeilDiv(job.vectors, kVectors);
+__device__ __forceinline__ uint32_t VectorGroups(const Params& params) {
+  return kVectors == 1 ? 1 : CeilDiv(params.vectors, kVectors);
 }
 
 constexpr int kRows = 4;
 
-// A warp takes four rows, and each thread `kInFlight` runs of 16 terms of each at a time.
-template <Format kFormat, int kVectors, int kInFlight>
-__global__ void __launch_bounds__(kLanes) AlongRows(const __grid_constant__ Job job) {
-  constexpr int kStride = kLanes * kRun;
-  const Work<uint32_t> work(job, blockIdx.x / VectorGroups<kVectors>(job), kRows);
-  const int first_vector = blockIdx.x % VectorGroups<kVectors>(job) * kVectors;
-  const Format x_format = job.call.x.format;
-  const int length = work.end - work.begin;
+// A warp takes four rows, and each thread `kUnroll` packets of 16 terms of each at a time.
+template <Format kFormat, int kVectors, int kUnroll>
+__global__ void __launch_bounds__(kWarpSize) AlongRows(const __grid_constant__ Params params) {
+  constexpr int kStride = kWarpSize * kPacket;
+  const BlockTile<uint32_t> tile(params, blockIdx.x / VectorGroups<kVectors>(params), kRows);
+  const int first_vector = blockIdx.x % VectorGroups<kVectors>(params) * kVectors;
+  const Format x_format = params.call.x.format;
+  const int length = tile.end - tile.begin;
   const uint8_t* rows[kRows];
   const char* vectors[kVectors];
   int64_t scale_rows[kRows] = {};
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    const uint32_t row = Min(work.first_output + r, job.outputs - 1);
-    rows[r] = work.a + row * job.terms + work.begin;
-    if (job.scales_terms) scale_rows[r] = work.ScaleRow(job, row);
+    const uint32_t row = Min(tile.first_output + r, params.outputs - 1);
+    rows[r] = tile.a + row * params.terms + tile.begin;
+    if (params.scales_terms) scale_rows[r] = tile.ScaleRow(params, row);
   }
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    vectors[v] = work.x + (min(first_vector + v, job.vectors - 1) * job.terms + work.begin) *
+    vectors[v] = tile.x + (min(first_vector + v, params.vectors - 1) * params.terms + tile.begin) *
                               SizeOf(x_format);
   }
-  const uint32_t own_output = work.first_output + threadIdx.x / kVectors % kRows;
-  const float output_scale = work.OutputScale(job, own_output);
+  const uint32_t own_output = tile.first_output + threadIdx.x / kVectors % kRows;
+  const float output_scale = tile.OutputScale(params, own_output);
 
   float sums[kRows][kVectors] = {};
   uint32_t nans[kRows] = {};
-  for (int first = threadIdx.x * kRun; first < length; first += kInFlight * kStride) {
-    Words<kRun / 4> codes[kInFlight][kRows];
-    WideRun<kRun> runs[kInFlight][kVectors];
-    float scales[kInFlight][kRows];
+  for (int first = threadIdx.x * kPacket; first < length; first += kUnroll * kStride) {
+    Words<kPacket / 4> codes[kUnroll][kRows];
+    WidePacket<kPacket> packets[kUnroll][kVectors];
+    float scales[kUnroll][kRows];
 #pragma unroll
-    for (int step = 0; step < kInFlight; ++step) {
-      const uint32_t at = min(first + step * kStride, length - kRun);
+    for (int step = 0; step < kUnroll; ++step) {
+      const uint32_t at = min(first + step * kStride, length - kPacket);
 #pragma unroll
       for (int r = 0; r < kRows; ++r)
-        codes[step][r] = LoadAligned<kRun / 4>(rows[r] + at), scales[step][r] = 1;
+        codes[step][r] = LoadAligned<kPacket / 4>(rows[r] + at), scales[step][r] = 1;
 #pragma unroll
       for (int v = 0; v < kVectors; ++v)
-        runs[step][v].Load(x_format, vectors[v] + at * SizeOf(x_format));
+        packets[step][v].Load(x_format, vectors[v] + at * SizeOf(x_format));
     }
 #pragma unroll
-    for (int step = 0; step < kInFlight && job.scales_terms; ++step) {
-      const uint32_t term = work.begin + min(first + step * kStride, length - kRun);
-      const uint32_t block = term / uint32_t(job.call.scales.block_columns);
+    for (int step = 0; step < kUnroll && params.scales_terms; ++step) {
+      const uint32_t term = tile.begin + min(first + step * kStride, length - kPacket);
+      const uint32_t block = term / uint32_t(params.call.scales.block_columns);
 #pragma unroll
       for (int r = 0; r < kRows; ++r)
-        scales[step][r] = LoadScale(job.call.scales.grid, scale_rows[r] + block);
+        scales[step][r] = LoadScale(params.call.scales.grid, scale_rows[r] + block);
     }
 #pragma unroll
-    for (int step = 0; step < kInFlight; ++step) {
+    for (int step = 0; step < kUnroll; ++step) {
       if (first + step * kStride >= length) break;
-      float factors[kVectors][kRun];
+      float factors[kVectors][kPacket];
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) runs[step][v].Unpack(x_format, factors[v]);
+      for (int v = 0; v < kVectors; ++v) packets[step][v].Unpack(x_format, factors[v]);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        float values[kRun];
+        float values[kPacket];
         Decode<kFormat>(codes[step][r], values);
 #pragma unroll
         for (const uint32_t word : codes[step][r].at)
@@ -164,7 +168,7 @@ __global__ void __launch_bounds__(kLanes) AlongRows(const __grid_constant__ Job 
         for (int v = 0; v < kVectors; ++v) {
           float dot = values[0] * factors[v][0];
 #pragma unroll
-          for (int at = 1; at < kRun; ++at) dot += values[at] * factors[v][at];
+          for (int at = 1; at < kPacket; ++at) dot += values[at] * factors[v][at];
           sums[r][v] += dot * scales[step][r];
         }
       }
@@ -175,66 +179,68 @@ __global__ void __launch_bounds__(kLanes) AlongRows(const __grid_constant__ Job 
   for (int at = 0; at < kRows * kVectors; ++at) {
     const int r = at / kVectors;
     const float sum = ReduceWarp(nans[r] & kEachByte << 7 ? NAN : sums[r][at % kVectors], Add());
-    if (threadIdx.x == at) own_sum = sum * Narrow<kFormat>::kHalfUnit * output_scale;
+    if (threadIdx.x == at) own_sum = sum * FloatTraits<kFormat>::kHalfScale * output_scale;
   }
   if (threadIdx.x < kRows * kVectors)
-    work.Emit(job, first_vector + threadIdx.x % kVectors, own_output, own_sum);
+    tile.Store(params, first_vector + threadIdx.x % kVectors, own_output, own_sum);
 }
 
 constexpr int kColumnThreads = 16;
 constexpr int kRowThreads = 16;
-constexpr int kWidth = kColumnThreads * kRun;
+constexpr int kWidth = kColumnThreads * kPacket;
 
-// A block takes 16 runs of 16 columns, and each thread every sixteenth row of one run.
-template <Format kFormat, int kVectors, int kInFlight>
-__global__ void __launch_bounds__(kWidth) DownColumns(const __grid_constant__ Job job) {
-  __shared__ float factors[kMostDownColumn][kVectors];
+// A block takes 16 packets of 16 columns, and each thread every sixteenth row of one packet.
+template <Format kFormat, int kVectors, int kUnroll>
+__global__ void __launch_bounds__(kWidth) DownColumns(const __grid_constant__ Params params) {
+  __shared__ float factors[kMaxTermsDownColumn][kVectors];
   __shared__ float row_sums[kRowThreads][kWidth + 1];
-  const Work<uint32_t> work(job, blockIdx.x / VectorGroups<kVectors>(job), kWidth);
-  const int first_vector = blockIdx.x % VectorGroups<kVectors>(job) * kVectors;
-  const int thread = threadIdx.y * kColumnThreads + threadIdx.x, length = work.end - work.begin;
+  const BlockTile<uint32_t> tile(params, blockIdx.x / VectorGroups<kVectors>(params), kWidth);
+  const int first_vector = blockIdx.x % VectorGroups<kVectors>(params) * kVectors;
+  const int thread = threadIdx.y * kColumnThreads + threadIdx.x, length = tile.end - tile.begin;
   for (int row = thread; row < length; row += kWidth) {
     for (int v = 0; v < kVectors; ++v) {
-      const int64_t vector = min(first_vector + v, job.vectors - 1);
-      factors[row][v] = LoadWide(job.call.x.format, work.x, vector * job.terms + work.begin + row);
+      const int64_t vector = min(first_vector + v, params.vectors - 1);
+      factors[row][v] =
+          LoadWide(params.call.x.format, tile.x, vector * params.terms + tile.begin + row);
     }
   }
   // Threads past the last column repeat it, and their sums are dropped.
-  const uint32_t column = Min(work.first_output + threadIdx.x * kRun, job.outputs - kRun);
-  const uint32_t block = column / uint32_t(job.call.scales.block_columns);
-  const uint8_t* const top = work.a + work.begin * job.outputs + column;
-  const float output_scale = work.OutputScale(job, work.first_output + thread);
+  const uint32_t column = Min(tile.first_output + threadIdx.x * kPacket, params.outputs - kPacket);
+  const uint32_t block = column / uint32_t(params.call.scales.block_columns);
+  const uint8_t* const top = tile.a + tile.begin * params.outputs + column;
+  const float output_scale = tile.OutputScale(params, tile.first_output + thread);
   __syncthreads();
 
-  float sums[kVectors][kRun] = {};
-  uint32_t nans[kRun / 4] = {};
-  for (int first = threadIdx.y; first < length; first += kInFlight * kRowThreads) {
-    Words<kRun / 4> codes[kInFlight];
-    float scales[kInFlight];
+  float sums[kVectors][kPacket] = {};
+  uint32_t nans[kPacket / 4] = {};
+  for (int first = threadIdx.y; first < length; first += kUnroll * kRowThreads) {
+    Words<kPacket / 4> codes[kUnroll];
+    float scales[kUnroll];
 #pragma unroll
-    for (int step = 0; step < kInFlight; ++step) {
-      codes[step] =
-          LoadAligned<kRun / 4>(top + min(first + step * kRowThreads, length - 1) * job.outputs);
+    for (int step = 0; step < kUnroll; ++step) {
+      codes[step] = LoadAligned<kPacket / 4>(top + min(first + step * kRowThreads, length - 1) *
+                                                       params.outputs);
     }
 #pragma unroll
-    for (int step = 0; step < kInFlight; ++step) {
-      const uint32_t row = work.begin + min(first + step * kRowThreads, length - 1);
-      scales[step] =
-          job.scales_terms ? LoadScale(job.call.scales.grid, work.ScaleRow(job, row) + block) : 1;
+    for (int step = 0; step < kUnroll; ++step) {
+      const uint32_t row = tile.begin + min(first + step * kRowThreads, length - 1);
+      scales[step] = params.scales_terms
+                         ? LoadScale(params.call.scales.grid, tile.ScaleRow(params, row) + block)
+                         : 1;
     }
 #pragma unroll
-    for (int step = 0; step < kInFlight; ++step) {
+    for (int step = 0; step < kUnroll; ++step) {
       if (first + step * kRowThreads >= length) break;
-      float values[kRun];
+      float values[kPacket];
       Decode<kFormat>(codes[step], values);
 #pragma unroll
-      for (int word = 0; word < kRun / 4; ++word)
+      for (int word = 0; word < kPacket / 4; ++word)
         nans[word] |= Fp8NanFlags<kFormat>(codes[step].at[word], kEachByte);
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         const float factor = factors[first + step * kRowThreads][v] * scales[step];
 #pragma unroll
-        for (int at = 0; at < kRun; ++at) sums[v][at] += values[at] * factor;
+        for (int at = 0; at < kPacket; ++at) sums[v][at] += values[at] * factor;
       }
     }
   }
@@ -242,46 +248,46 @@ __global__ void __launch_bounds__(kWidth) DownColumns(const __grid_constant__ Jo
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
-    for (int at = 0; at < kRun; ++at) {
-      row_sums[threadIdx.y][threadIdx.x * kRun + at] =
+    for (int at = 0; at < kPacket; ++at) {
+      row_sums[threadIdx.y][threadIdx.x * kPacket + at] =
           nans[at / 4] >> 8 * (at % 4) & 0x80 ? NAN : sums[v][at];
     }
     __syncthreads();
     float sum = 0;
     for (int part = 0; part < kRowThreads; ++part) sum += row_sums[part][thread];
-    totals[v][thread] = sum * Narrow<kFormat>::kHalfUnit * output_scale;
+    totals[v][thread] = sum * FloatTraits<kFormat>::kHalfScale * output_scale;
     __syncthreads();
   }
 #pragma unroll 1
   for (int v = 0; v < kVectors; ++v)
-    work.Emit(job, first_vector + v, work.first_output + thread, totals[v][thread]);
+    tile.Store(params, first_vector + v, tile.first_output + thread, totals[v][thread]);
 }
 
-// For rows that wide loads cannot take, or scales that change within a run: element by element.
+// For rows that wide loads cannot take, or scales that change within a packet: element by element.
 // A block takes 32 outputs down columns, and one output along a row.
-__global__ void __launch_bounds__(kThreads) AnyShape(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads) AnyShape(const __grid_constant__ Params params) {
   __shared__ double thread_sums[kThreads];
-  const bool transpose = job.call.transpose;
-  const int tile_outputs = transpose ? kLanes : 1, term_threads = kThreads / tile_outputs;
-  for (int64_t number = blockIdx.x; number < job.blocks; number += gridDim.x) {
-    const Work<int64_t> work(job, number, tile_outputs);
-    const int64_t output = work.first_output + threadIdx.x % tile_outputs;
-    for (int v = 0; v < job.vectors; ++v) {
+  const bool transpose = params.call.transpose;
+  const int tile_outputs = transpose ? kWarpSize : 1, term_threads = kThreads / tile_outputs;
+  for (int64_t number = blockIdx.x; number < params.blocks; number += gridDim.x) {
+    const BlockTile<int64_t> tile(params, number, tile_outputs);
+    const int64_t output = tile.first_output + threadIdx.x % tile_outputs;
+    for (int v = 0; v < params.vectors; ++v) {
       double sum = 0;
-      for (int64_t term = work.begin + threadIdx.x / tile_outputs;
-           term < work.end && output < job.outputs; term += term_threads) {
+      for (int64_t term = tile.begin + threadIdx.x / tile_outputs;
+           term < tile.end && output < params.outputs; term += term_threads) {
         const int64_t row = transpose ? term : output, column = transpose ? output : term;
-        const float value = LoadElement(job.call.a.format, work.a,
-                                        row * (transpose ? job.outputs : job.terms) + column);
-        sum += (job.scales_terms ? value * work.Scale(job, row, column) : value) *
-               LoadWide(job.call.x.format, work.x, v * job.terms + term);
+        const float value = LoadElement(params.call.a.format, tile.a,
+                                        row * (transpose ? params.outputs : params.terms) + column);
+        sum += (params.scales_terms ? value * tile.Scale(params, row, column) : value) *
+               LoadWide(params.call.x.format, tile.x, v * params.terms + term);
       }
       thread_sums[threadIdx.x] = sum;
       __syncthreads();
       if (threadIdx.x < tile_outputs) {
         for (int other = 1; other < term_threads; ++other)
           sum += thread_sums[threadIdx.x + other * tile_outputs];
-        work.Emit(job, v, output, sum * work.OutputScale(job, output));
+        tile.Store(params, v, output, sum * tile.OutputScale(params, output));
       }
       __syncthreads();
     }
@@ -291,56 +297,59 @@ __global__ void __launch_bounds__(kThreads) AnyShape(const __grid_constant__ Job
 // Each warp adds up every eighth partial sum of 32 outputs.
 constexpr int kSummingWarps = 8;
 
-__global__ void SumPartials(const __grid_constant__ Job job, int64_t count) {
-  __shared__ double warp_sums[kSummingWarps][kLanes];
-  for (int64_t first = blockIdx.x * int64_t{kLanes}; first < count;
-       first += gridDim.x * int64_t{kLanes}) {
+__global__ void SumPartials(const __grid_constant__ Params params, int64_t count) {
+  __shared__ double warp_sums[kSummingWarps][kWarpSize];
+  for (int64_t first = blockIdx.x * int64_t{kWarpSize}; first < count;
+       first += gridDim.x * int64_t{kWarpSize}) {
     const int64_t at = first + threadIdx.x;
     double sum = 0;
 #pragma unroll 4
-    for (int64_t split = threadIdx.y; split < job.splits; split += kSummingWarps) {
-      sum += static_cast<const float*>(job.call.partials.data)[split * count + Min(at, count - 1)];
+    for (int64_t split = threadIdx.y; split < params.splits; split += kSummingWarps) {
+      sum +=
+          static_cast<const float*>(params.call.partials.data)[split * count + Min(at, count - 1)];
     }
     warp_sums[threadIdx.y][threadIdx.x] = sum;
     __syncthreads();
     if (threadIdx.y == 0 && at < count) {
       for (int warp = 1; warp < kSummingWarps; ++warp) sum += warp_sums[warp][threadIdx.x];
-      const int64_t row = Divide(at, job.outputs), entry = Divide(row, job.vectors);
-      job.call.FinisherOf(entry, row - entry * job.vectors)(at - row * job.outputs, sum);
+      const int64_t row = Divide(at, params.outputs), entry = Divide(row, params.vectors);
+      params.call.EpilogueOf(entry, row - entry * params.vectors)(at - row * params.outputs, sum);
     }
     __syncthreads();
   }
 }
 
-bool TakesWideLoads(const Job& job) {
-  const GemvCall& call = job.call;
+bool TakesWideLoads(const Params& params) {
+  const GemvCall& call = params.call;
   const uintptr_t addresses =
       reinterpret_cast<uintptr_t>(call.a.data) | reinterpret_cast<uintptr_t>(call.x.data);
-  const bool runs_share_scales =
-      !job.scales_terms || job.scale_columns == 1 || call.scales.block_columns % kRun == 0;
+  const bool packets_share_scales =
+      !params.scales_terms || params.scale_columns == 1 || call.scales.block_columns % kPacket == 0;
   const bool fits_32_bits =
-      call.result.Count(call.result.rank) * job.splits <= INT32_MAX && job.terms <= INT32_MAX;
-  return addresses % kRun == 0 && call.a.Size(-1) % kRun == 0 && runs_share_scales && fits_32_bits;
+      call.result.Count(call.result.rank) * params.splits <= INT32_MAX && params.terms <= INT32_MAX;
+  return addresses % kPacket == 0 && call.a.Size(-1) % kPacket == 0 && packets_share_scales &&
+         fits_32_bits;
 }
 
 template <Format kFormat>
-void Launch(cudaStream_t stream, Job job) {
+void Launch(cudaStream_t stream, Params params) {
   const auto launch = [&](auto kernel, int tile_outputs, int block_vectors, dim3 threads) {
-    job.tiles = CeilDiv(job.outputs, tile_outputs),
-    job.blocks = job.matrices * job.splits * job.tiles;
-    kernel<<<GridFor(job.blocks * CeilDiv(job.vectors, block_vectors)), threads, 0, stream>>>(job);
+    params.tiles = CeilDiv(params.outputs, tile_outputs),
+    params.blocks = params.matrices * params.splits * params.tiles;
+    kernel<<<GridFor(params.blocks * CeilDiv(params.vectors, block_vectors)), threads, 0, stream>>>(
+        params);
   };
   const dim3 columns_by_rows(kColumnThreads, kRowThreads);
-  if (!TakesWideLoads(job)) {
-    launch(AnyShape, job.call.transpose ? kLanes : 1, kMostVectors, kThreads);
-  } else if (job.call.transpose && job.vectors == 1) {
+  if (!TakesWideLoads(params)) {
+    launch(AnyShape, params.call.transpose ? kWarpSize : 1, kMaxVectors, kThreads);
+  } else if (params.call.transpose && params.vectors == 1) {
     launch(DownColumns<kFormat, 1, 8>, kWidth, 1, columns_by_rows);
-  } else if (job.call.transpose) {
+  } else if (params.call.transpose) {
     launch(DownColumns<kFormat, 4, 4>, kWidth, 4, columns_by_rows);
-  } else if (job.vectors == 1) {
-    launch(AlongRows<kFormat, 1, 2>, kRows, 1, kLanes);
+  } else if (params.vectors == 1) {
+    launch(AlongRows<kFormat, 1, 2>, kRows, 1, kWarpSize);
   } else {
-    launch(AlongRows<kFormat, 4, 1>, kRows, 4, kLanes);
+    launch(AlongRows<kFormat, 4, 1>, kRows, 4, kWarpSize);
   }
 }
 
@@ -348,19 +357,19 @@ void Launch(cudaStream_t stream, Job job) {
 
 void LaunchGemv(cudaStream_t stream, const GemvCall& call) {
   const Array& grid = call.scales.grid;
-  Job job{call, call.Outputs(), call.Terms(), call.Matrices()};
-  job.vectors = call.Vectors();
-  job.splits = call.partials ? call.partials.sizes[0] : 1;
-  job.share = RoundUp(CeilDiv(job.terms, job.splits), kRun);
-  job.scale_rows = grid ? grid.Size(-2) : 1, job.scale_columns = grid ? grid.Size(-1) : 1;
-  job.scales_terms = (call.transpose ? job.scale_rows : job.scale_columns) > 1;
+  Params params{call, call.Outputs(), call.Terms(), call.Matrices()};
+  params.vectors = call.Vectors();
+  params.splits = call.partials ? call.partials.sizes[0] : 1;
+  params.terms_per_split = RoundUp(CeilDiv(params.terms, params.splits), kPacket);
+  params.scale_rows = grid ? grid.Size(-2) : 1, params.scale_columns = grid ? grid.Size(-1) : 1;
+  params.scales_terms = (call.transpose ? params.scale_rows : params.scale_columns) > 1;
   WithFloatFormat(call.a.format, [&](auto tag) {
-    if constexpr (IsFp8(tag.value)) Launch<tag.value>(stream, job);
+    if constexpr (IsFp8(tag.value)) Launch<tag.value>(stream, params);
   });
   if (call.partials) {
     const int64_t count = call.result.Count(call.result.rank);
-    SumPartials<<<GridFor(CeilDiv(count, kLanes)), dim3(kLanes, kSummingWarps), 0, stream>>>(job,
-                                                                                             count);
+    SumPartials<<<GridFor(CeilDiv(count, kWarpSize)), dim3(kWarpSize, kSummingWarps), 0, stream>>>(
+        params, count);
   }
 }
 

@@ -16,8 +16,9 @@ void Fp8Gemv(cudaStream_t stream, const GemvCall& call) {
   Require(IsFp8(call.a.format), "a", "be fp8 on the GPU");
   Require(!IsFp8(call.x.format), "x", "be wider than fp8 on the GPU");
   const int64_t splits = call.partials ? call.partials.sizes[0] : 1;
-  Require(CeilDiv(call.Terms(), splits) <= (call.transpose ? kMostDownColumn : kMostAlongRow),
-          "the partial sums", "be enough for the terms");
+  Require(
+      CeilDiv(call.Terms(), splits) <= (call.transpose ? kMaxTermsDownColumn : kMaxTermsAlongRow),
+      "the partial sums", "be enough for the terms");
   OnStream<GemvCall, LaunchGemv>(stream, call);
 }
 

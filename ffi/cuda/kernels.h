@@ -8,8 +8,8 @@
 namespace jaxops {
 
 // The most terms that one block sums within the error bound.
-inline constexpr int64_t kMostAlongRow = 16384;
-inline constexpr int64_t kMostDownColumn = 512;
+inline constexpr int64_t kMaxTermsAlongRow = 16384;
+inline constexpr int64_t kMaxTermsDownColumn = 512;
 
 void LaunchGemv(cudaStream_t stream, const GemvCall& call);
 void LaunchNorm(cudaStream_t stream, const NormCall& call);

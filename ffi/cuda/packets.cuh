@@ -1,4 +1,5 @@
-// Loads and stores of runs of neighbouring elements, and reductions over a warp.
+// Vectorised loads and stores, and reductions over a warp. A packet is the neighbouring elements
+// that one thread loads at once.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -7,7 +8,7 @@
 
 namespace jaxops {
 
-inline constexpr int kLanes = 32;
+inline constexpr int kWarpSize = 32;
 
 // Kernels that may have more work than this loop over it.
 inline unsigned GridFor(int64_t blocks) { return Min(blocks, INT32_MAX); }
@@ -33,7 +34,7 @@ __device__ __forceinline__ void UnpackHalves(uint32_t bits, float* values) {
   values[0] = pair.x, values[1] = pair.y;
 }
 
-// Four codes as values that are still to be multiplied by the format's `kHalfUnit`. Kernels
+// Four codes as values that are still to be multiplied by the format's `kHalfScale`. Kernels
 // look for NaNs apart, four codes at a time.
 template <Format kFormat>
 __device__ __forceinline__ void UnpackCodes(uint32_t codes, float* values) {
@@ -47,7 +48,7 @@ __device__ __forceinline__ void UnpackCodes(uint32_t codes, float* values) {
 
 // `kCount` aligned values of 16 or 32 bits. Loading apart from unpacking keeps loads in flight.
 template <int kCount>
-struct WideRun {
+struct WidePacket {
   Words<kCount / 2> first, second;
 
   __device__ __forceinline__ void Load(Format format, const void* from) {
@@ -79,26 +80,27 @@ __device__ __forceinline__ float LoadWide(Format format, const void* data, int64
 }
 
 // Four neighbours of a row in any format. Those at or past the row's end are zero.
-struct Quad {
+struct Float4 {
   static constexpr int kCount = 4;
   float at[kCount];
 
-  __device__ __forceinline__ static Quad Load(Format format, const void* row, int64_t first,
-                                              int64_t end) {
+  __device__ __forceinline__ static Float4 Load(Format format, const void* row, int64_t first,
+                                                int64_t end) {
     const char* const from = static_cast<const char*>(row) + first * SizeOf(format);
-    if (IsFp8(format) || !IsWhole(format, from, end - first))
-      return LoadSingly(format, from, end - first);
-    WideRun<kCount> run;
-    run.Load(format, from);
-    Quad quad;
-    run.Unpack(format, quad.at);
+    if (IsFp8(format) || !IsFullAndAligned(format, from, end - first))
+      return LoadScalars(format, from, end - first);
+    WidePacket<kCount> packet;
+    packet.Load(format, from);
+    Float4 quad;
+    packet.Unpack(format, quad.at);
     return quad;
   }
 
   __device__ __forceinline__ void Store(Format format, void* row, int64_t first,
                                         int64_t end) const {
     char* const to = static_cast<char*>(row) + first * SizeOf(format);
-    if (!IsWhole(format, to, end - first)) return StoreSingly(*this, format, to, end - first);
+    if (!IsFullAndAligned(format, to, end - first))
+      return StoreScalars(*this, format, to, end - first);
     WithFloatFormat(format, [&](auto tag) {
       constexpr int kSize = SizeOf(tag.value);
       Words<kSize> words = {};
@@ -110,21 +112,22 @@ struct Quad {
   }
 
  private:
-  __device__ __forceinline__ static bool IsWhole(Format format, const void* address,
-                                                 int64_t count) {
+  __device__ __forceinline__ static bool IsFullAndAligned(Format format, const void* address,
+                                                          int64_t count) {
     return count >= kCount &&
            (reinterpret_cast<uintptr_t>(address) & (kCount * SizeOf(format) - 1)) == 0;
   }
 
-  __device__ __noinline__ static Quad LoadSingly(Format format, const void* from, int64_t count) {
-    Quad quad;
+  __device__ __noinline__ static Float4 LoadScalars(Format format, const void* from,
+                                                    int64_t count) {
+    Float4 quad;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) quad.at[i] = i < count ? LoadElement(format, from, i) : 0;
     return quad;
   }
 
-  __device__ __noinline__ static void StoreSingly(Quad quad, Format format, void* to,
-                                                  int64_t count) {
+  __device__ __noinline__ static void StoreScalars(Float4 quad, Format format, void* to,
+                                                   int64_t count) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (i < count) StoreElement(format, to, i, quad.at[i]);
@@ -135,7 +138,7 @@ struct Quad {
 template <typename Value, typename Combine>
 __device__ __forceinline__ Value ReduceWarp(Value value, Combine combine) {
 #pragma unroll
-  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(~0u, value, distance));
   }
   return value;

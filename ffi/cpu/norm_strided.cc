@@ -1,5 +1,5 @@
 // Sums are float64, so that no column needs a second pass at another scale.
-#include "cpu/strip.h"
+#include "cpu/norm_strided.h"
 
 #include <algorithm>
 #include <array>
@@ -8,34 +8,35 @@ namespace jaxops {
 namespace {
 
 // A column's sums stay in registers for this many positions.
-constexpr int64_t kBand = 4;
+constexpr int64_t kUnroll = 4;
 
 using Doubles = Vector<double, kWidth / 2>;
 
-struct WideFloats {
+struct DoublePair {
   Doubles low, high;
 
-  JAXOPS_INLINE void AddProduct(WideFloats a, WideFloats b) {
+  JAXOPS_INLINE void AddProduct(DoublePair a, DoublePair b) {
     low += a.low * b.low, high += a.high * b.high;
   }
 };
 
-JAXOPS_INLINE WideFloats ToDoubles(Floats value) {
-  return BitCast<WideFloats>(__builtin_convertvector(value, Vector<double>));
+JAXOPS_INLINE DoublePair ToDoubles(Floats value) {
+  return BitCast<DoublePair>(__builtin_convertvector(value, Vector<double>));
 }
 
 // For each column, `kCount` sums. `add(position, column, lanes, sums)` adds the terms of a vector.
 template <int kCount, typename Add>
-std::array<std::vector<double>, kCount> SumColumns(const RowWalk& walk, int64_t width, Add add) {
-  using Sums = std::array<WideFloats, kCount>;
+std::array<std::vector<double>, kCount> SumColumns(const RowChunks& chunks, int64_t width,
+                                                   Add add) {
+  using Sums = std::array<DoublePair, kCount>;
   const int64_t vectors = CeilDiv(width, kWidth);
-  std::vector<Sums> parts(CeilDiv(walk.length, walk.chunk) * vectors);
-  walk.ForEachChunk([&](int64_t begin, int64_t end) {
-    Sums* const own = parts.data() + begin / walk.chunk * vectors;
-    for (int64_t first = begin; first < end; first += kBand) {
+  std::vector<Sums> parts(CeilDiv(chunks.length, chunks.chunk) * vectors);
+  chunks.ForEachChunk([&](int64_t begin, int64_t end) {
+    Sums* const own = parts.data() + begin / chunks.chunk * vectors;
+    for (int64_t first = begin; first < end; first += kUnroll) {
       ForEachVector(0, width, [=](int64_t column, auto lanes) {
         Sums sums = own[column / kWidth];
-        for (int64_t at = first; at < Min(end, first + kBand); ++at) add(at, column, lanes, sums);
+        for (int64_t at = first; at < Min(end, first + kUnroll); ++at) add(at, column, lanes, sums);
         own[column / kWidth] = sums;
       });
     }
@@ -54,7 +55,7 @@ std::array<std::vector<double>, kCount> SumColumns(const RowWalk& walk, int64_t 
 
 // One number for each column, and zeros up to a whole vector.
 struct Columns {
-  alignas(64) float values[Strip::kWidest];
+  alignas(64) float values[ColumnTile::kMaxWidth];
 
   explicit Columns(int64_t width) { std::fill(values + width, values + RoundUp(width, kWidth), 0); }
   JAXOPS_INLINE Floats operator[](int64_t column) const { return Read<Floats>(values + column); }
@@ -73,78 +74,76 @@ struct Inverses {
 };
 
 template <Format kFormat>
-Stream<kFormat> StripOf(const Array& array, const Array& whole, Strip strip) {
-  const Stream<kFormat> slab{array.Row(whole, strip.slab), array.format};
-  return {array ? slab.Address(strip.first) : nullptr, array.format};
+RowView<kFormat> ViewOfTile(const Array& array, const Array& whole, ColumnTile tile) {
+  const RowView<kFormat> matrix{array.Row(whole, tile.outer), array.format};
+  return {array ? matrix.Address(tile.first) : nullptr, array.format};
 }
 
 template <Format kFormat>
-void Forward(const NormCall& call, const RowWalk& walk, Strip strip) {
-  const auto strip_of = [&](const Array& array) { return StripOf<kFormat>(array, call.y, strip); };
-  const auto x = strip_of(call.x), residual = strip_of(call.residual), sum = strip_of(call.sum),
-             y = strip_of(call.y);
+void Forward(const NormCall& call, const RowChunks& chunks, ColumnTile tile) {
+  const auto view_of = [&](const Array& array) { return ViewOfTile<kFormat>(array, call.y, tile); };
+  const auto x = view_of(call.x), residual = view_of(call.residual), sum = view_of(call.sum),
+             y = view_of(call.y);
   const auto normalised = residual ? sum : x;
   const int64_t stride = call.stride;
   const auto [squares] = SumColumns<1>(
-      walk, strip.width, [=](int64_t position, int64_t column, auto lanes, auto& sums) {
+      chunks, tile.width, [=](int64_t position, int64_t column, auto lanes, auto& sums) {
         const int64_t at = position * stride + column;
         if (residual) sum.Store(at, lanes, x.Load(at, lanes) + residual.Load(at, lanes));
-        const WideFloats value = ToDoubles(normalised.Load(at, lanes));
+        const DoublePair value = ToDoubles(normalised.Load(at, lanes));
         sums[0].AddProduct(value, value);
       });
 
-  const Inverses inverse(squares, strip.width, walk.length, call.eps);
-  const float* const weight = static_cast<const float*>(call.weight.Row(call.y, strip.slab));
-  const float* const bias = static_cast<const float*>(call.bias.Row(call.y, strip.slab));
-  walk.ForEachChunk([&](int64_t begin, int64_t end) {
+  const Inverses inverse(squares, tile.width, chunks.length, call.eps);
+  const float* const weight = static_cast<const float*>(call.weight.Row(call.y, tile.outer));
+  const float* const bias = static_cast<const float*>(call.bias.Row(call.y, tile.outer));
+  chunks.ForEachChunk([&](int64_t begin, int64_t end) {
     for (int64_t position = begin; position < end; ++position) {
       // Adding a negative zero changes nothing, not even a negative zero.
       const float gain = weight ? weight[position] : 1, shift = bias ? bias[position] : -0.0f;
-      ForEachVector(0, strip.width, [=, &inverse](int64_t column, auto lanes) {
+      ForEachVector(0, tile.width, [=, &inverse](int64_t column, auto lanes) {
         const int64_t at = position * stride + column;
-        const Floats unit =
+        const Floats x_hat =
             normalised.Load(at, lanes) * inverse.prescale[column] * inverse.factor[column];
-        y.Store(at, lanes, unit * gain + shift);
+        y.Store(at, lanes, x_hat * gain + shift);
       });
     }
   });
 }
 
 template <Format kFormat>
-void Backward(const NormBackwardCall& call, const RowWalk& walk, Strip strip,
+void Backward(const NormBackwardCall& call, const RowChunks& chunks, ColumnTile tile,
               ParameterSums parameter_sums) {
-  const auto strip_of = [&](const Array& array) { return StripOf<kFormat>(array, call.dy, strip); };
-  const auto x = strip_of(call.x), dy = strip_of(call.dy), dsum = strip_of(call.dsum);
-  const auto dx = strip_of(call.dx[0]), other_dx = strip_of(call.dx[1]);
-  const float* const weight = static_cast<const float*>(call.weight.Row(call.dy, strip.slab));
-  const int64_t stride = call.stride, width = strip.width;
+  const auto views = BackwardViews<kFormat>::Of(
+      call, [&](const Array& array) { return ViewOfTile<kFormat>(array, call.dy, tile); });
+  const auto x = views.x, dy = views.dy;
+  const float* const weight = static_cast<const float*>(call.weight.Row(call.dy, tile.outer));
+  const int64_t stride = call.stride, width = tile.width;
   const auto [squares, products] =
-      SumColumns<2>(walk, width, [=](int64_t position, int64_t column, auto lanes, auto& sums) {
+      SumColumns<2>(chunks, width, [=](int64_t position, int64_t column, auto lanes, auto& sums) {
         const int64_t at = position * stride + column;
-        const WideFloats value = ToDoubles(x.Load(at, lanes));
+        const DoublePair value = ToDoubles(x.Load(at, lanes));
         sums[0].AddProduct(value, value);
         sums[1].AddProduct(value, ToDoubles(dy.Load(at, lanes) * (weight ? weight[position] : 1)));
       });
 
-  const Inverses inverse(squares, width, walk.length, call.eps);
-  Columns along(width);
+  const Inverses inverse(squares, width, chunks.length, call.eps);
+  Columns projection(width);
   for (int64_t at = 0; at < width; ++at) {
-    along.values[at] =
-        products[at] * inverse.prescale.values[at] * inverse.factor.values[at] / walk.length;
+    projection.values[at] =
+        products[at] * inverse.prescale.values[at] * inverse.factor.values[at] / chunks.length;
   }
-  walk.ForEachChunk([&](int64_t begin, int64_t end) {
+  chunks.ForEachChunk([&](int64_t begin, int64_t end) {
     for (int64_t position = begin; position < end; ++position) {
       const float gain = weight ? weight[position] : 1;
       const double dweight =
-          SumOfVectors(0, width, [=, &inverse, &along](int64_t column, auto lanes) {
+          SumOfVectors(0, width, [=, &inverse, &projection](int64_t column, auto lanes) {
             const int64_t at = position * stride + column;
             const Floats prescale = inverse.prescale[column], factor = inverse.factor[column];
-            const Floats unit = x.Load(at, lanes) * prescale * factor, own_dy = dy.Load(at, lanes);
-            Floats gradient = (own_dy * gain - unit * along[column]) * factor * prescale;
-            if (dsum) gradient += dsum.Load(at, lanes);
-            if (dx) dx.Store(at, lanes, gradient);
-            if (other_dx) other_dx.Store(at, lanes, gradient);
-            return own_dy * unit;
+            const Floats x_hat = x.Load(at, lanes) * prescale * factor,
+                         dy_value = dy.Load(at, lanes);
+            views.StoreDx(at, lanes, dy_value * gain, x_hat, projection[column], prescale, factor);
+            return dy_value * x_hat;
           });
       if (parameter_sums.dweight) parameter_sums.dweight[position] += dweight;
       if (!parameter_sums.dbias) continue;
@@ -157,15 +156,15 @@ void Backward(const NormBackwardCall& call, const RowWalk& walk, Strip strip,
 
 }  // namespace
 
-void NormStrip(const NormCall& call, const RowWalk& walk, Strip strip) {
+void StridedNorm(const NormCall& call, const RowChunks& chunks, ColumnTile tile) {
   WithSharedFormat({&call.x, &call.residual, &call.sum, &call.y},
-                   [&](auto tag) { Forward<tag.value>(call, walk, strip); });
+                   [&](auto tag) { Forward<tag.value>(call, chunks, tile); });
 }
 
-void BackwardStrip(const NormBackwardCall& call, const RowWalk& walk, Strip strip,
-                   ParameterSums sums) {
+void StridedNormBackward(const NormBackwardCall& call, const RowChunks& chunks, ColumnTile tile,
+                         ParameterSums sums) {
   WithSharedFormat({&call.x, &call.dy, &call.dsum, &call.dx[0], &call.dx[1]},
-                   [&](auto tag) { Backward<tag.value>(call, walk, strip, sums); });
+                   [&](auto tag) { Backward<tag.value>(call, chunks, tile, sums); });
 }
 
 }  // namespace jaxops
