@@ -20,28 +20,39 @@ include_directories(.)
 include_directories(SYSTEM "${JAXOPS_XLA_INCLUDE}")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-psabi;-ffp-contract=fast>")
 
-add_library(checks OBJECT common/checks.cc)
-add_library(cpu_handlers OBJECT cpu/handlers.cc cpu/workers.cc)
+add_library(common OBJECT common/checks.cc common/exports.cc)
+add_library(cpu_handlers OBJECT cpu/features.cc cpu/handlers.cc cpu/workers.cc)
 if(JAXOPS_SANITIZE)
   set(sanitize -fsanitize=${JAXOPS_SANITIZE} -fno-sanitize-recover=all)
-  target_compile_options(checks PRIVATE ${sanitize})
+  target_compile_options(common PRIVATE ${sanitize})
   target_compile_options(cpu_handlers PRIVATE ${sanitize})
 endif()
 
 # A library for each instruction set, so that the linker cannot mix their inline functions.
 function(add_cpu_library name)
   add_library(jaxops_${name} MODULE cpu/allclose.cc cpu/encode.cc cpu/gemv.cc
-              cpu/gemv_columns.cc cpu/gemv_rows.cc cpu/norm.cc cpu/norm_backward.cc cpu/norm_strided.cc)
+              cpu/gemv_columns.cc cpu/gemv_rows.cc cpu/norm.cc cpu/norm_backward.cc
+              cpu/norm_strided.cc)
   target_compile_options(jaxops_${name} PRIVATE ${ARGN} ${sanitize})
-  target_link_libraries(jaxops_${name} PRIVATE checks cpu_handlers ${sanitize})
+  target_link_libraries(jaxops_${name} PRIVATE common cpu_handlers ${sanitize})
   install(TARGETS jaxops_${name} DESTINATION jaxops/_lib)
 endfunction()
 
+# The -m flags for the features that cpu/features.cc tests before it allows an instruction set.
+function(feature_flags result instruction_set)
+  file(STRINGS cpu/features.cc lines REGEX "^ *JAXOPS_NEEDS\\(${instruction_set},")
+  list(TRANSFORM lines REPLACE ".*\"(.+)\".*" "-m\\1")
+  set(${result} ${lines} PARENT_SCOPE)
+endfunction()
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cpu/features.cc)
+
 add_cpu_library(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_library(avx2 -mavx2 -mfma -mf16c)
+  feature_flags(avx2_flags avx2)
+  feature_flags(avx512_flags avx512)
+  add_cpu_library(avx2 ${avx2_flags})
   # GCC 12 warns about its own AVX-512 intrinsics.
-  add_cpu_library(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -Wno-uninitialized)
+  add_cpu_library(avx512 ${avx2_flags} ${avx512_flags} -Wno-uninitialized)
 endif()
 
 if(JAXOPS_CUDA STREQUAL AUTO)
@@ -59,6 +70,6 @@ if(JAXOPS_CUDA)
   set_target_properties(jaxops_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
                         CUDA_RUNTIME_LIBRARY Static)
   target_include_directories(jaxops_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_link_libraries(jaxops_cuda PRIVATE checks)
+  target_link_libraries(jaxops_cuda PRIVATE common)
   install(TARGETS jaxops_cuda DESTINATION jaxops/_lib)
 endif()

@@ -31,20 +31,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_allclose,
                               Handle(CheckAllclose, OnPool<AllcloseCall, Allclose>),
                               (Bind<Pool, 4, 1>().Attr<bool>("equal_nan")));
 
-extern "C" int jaxops_ffi_version() { return XLA_FFI_API_MAJOR * 1000 + XLA_FFI_API_MINOR; }
-
-// 0 is portable, 1 is AVX2 and 2 is AVX-512.
-extern "C" int jaxops_widest_instruction_set() {
-#if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return has_avx512 ? 2 : 1;
-#else
-  return 0;
-#endif
-}
-
 #pragma GCC visibility pop
 
 }  // namespace jaxops

@@ -185,19 +185,21 @@ __global__ void __launch_bounds__(kWarpSize) AlongRows(const __grid_constant__ P
     tile.Store(params, first_vector + threadIdx.x % kVectors, own_output, own_sum);
 }
 
-constexpr int kColumnThreads = 16;
-constexpr int kRowThreads = 16;
-constexpr int kWidth = kColumnThreads * kPacket;
+constexpr int kColumnThreads = kBlockColumns / kPacket;
+// A block has one thread for each column, so that each can finish one sum.
+constexpr int kRowThreads = kBlockColumns / kColumnThreads;
 
 // A block takes 16 packets of 16 columns, and each thread every sixteenth row of one packet.
 template <Format kFormat, int kVectors, int kUnroll>
-__global__ void __launch_bounds__(kWidth) DownColumns(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kBlockColumns)
+    DownColumns(const __grid_constant__ Params params) {
   __shared__ float factors[kMaxTermsDownColumn][kVectors];
-  __shared__ float row_sums[kRowThreads][kWidth + 1];
-  const BlockTile<uint32_t> tile(params, blockIdx.x / VectorGroups<kVectors>(params), kWidth);
+  __shared__ float row_sums[kRowThreads][kBlockColumns + 1];
+  const BlockTile<uint32_t> tile(params, blockIdx.x / VectorGroups<kVectors>(params),
+                                 kBlockColumns);
   const int first_vector = blockIdx.x % VectorGroups<kVectors>(params) * kVectors;
   const int thread = threadIdx.y * kColumnThreads + threadIdx.x, length = tile.end - tile.begin;
-  for (int row = thread; row < length; row += kWidth) {
+  for (int row = thread; row < length; row += kBlockColumns) {
     for (int v = 0; v < kVectors; ++v) {
       const int64_t vector = min(first_vector + v, params.vectors - 1);
       factors[row][v] =
@@ -244,7 +246,7 @@ __global__ void __launch_bounds__(kWidth) DownColumns(const __grid_constant__ Pa
       }
     }
   }
-  __shared__ float totals[kVectors][kWidth];
+  __shared__ float totals[kVectors][kBlockColumns];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
@@ -343,13 +345,13 @@ void Launch(cudaStream_t stream, Params params) {
   if (!TakesWideLoads(params)) {
     launch(AnyShape, params.call.transpose ? kWarpSize : 1, kMaxVectors, kThreads);
   } else if (params.call.transpose && params.vectors == 1) {
-    launch(DownColumns<kFormat, 1, 8>, kWidth, 1, columns_by_rows);
+    launch(DownColumns<kFormat, 1, 8>, kBlockColumns, 1, columns_by_rows);
   } else if (params.call.transpose) {
-    launch(DownColumns<kFormat, 4, 4>, kWidth, 4, columns_by_rows);
+    launch(DownColumns<kFormat, kBlockVectors, 4>, kBlockColumns, kBlockVectors, columns_by_rows);
   } else if (params.vectors == 1) {
     launch(AlongRows<kFormat, 1, 2>, kRows, 1, kWarpSize);
   } else {
-    launch(AlongRows<kFormat, 4, 1>, kRows, 4, kWarpSize);
+    launch(AlongRows<kFormat, kBlockVectors, 1>, kRows, kBlockVectors, kWarpSize);
   }
 }
 

@@ -4,12 +4,9 @@
 #include <cuda_runtime_api.h>
 
 #include "common/calls.h"
+#include "common/cuda_tiling.h"
 
 namespace jaxops {
-
-// The most terms that one block sums within the error bound.
-inline constexpr int64_t kMaxTermsAlongRow = 16384;
-inline constexpr int64_t kMaxTermsDownColumn = 512;
 
 void LaunchGemv(cudaStream_t stream, const GemvCall& call);
 void LaunchNorm(cudaStream_t stream, const NormCall& call);

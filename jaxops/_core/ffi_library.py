@@ -1,25 +1,36 @@
-"""Loads the native libraries, and calls their handlers."""
+"""Loads the native libraries, and calls their handlers.
+
+A library that cannot be used does not stop the import. The call that needs it gives the reason.
+"""
 
 import ctypes
 import functools
 import importlib.resources
 import os
-import pathlib
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jaxlib
 import numpy as np
+
+from jaxops._core import ffi_version
 
 # From the narrowest to the widest. The portable library says which ones the processor has.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+# By XLA's names for the platforms.
 _HANDLERS = {
     "cpu": ("gemv", "rms_norm", "rms_norm_backward", "encode", "allclose"),
-    "cuda": ("gemv", "rms_norm", "encode"),
+    "CUDA": ("gemv", "rms_norm", "encode"),
 }
+_REINSTALL = "Reinstall jaxops with `pip install .`, or run `make install` in a checkout"
+
+# Why a platform's handlers are not registered.
+_failures: dict[str, str] = {}
+
+
+class LibraryError(RuntimeError):
+    """A native library is missing, does not load, or does not suit jaxlib."""
 
 
 def library_path(name: str) -> Any:
@@ -27,7 +38,7 @@ def library_path(name: str) -> Any:
 
 
 def supported_instruction_sets() -> tuple[str, ...]:
-    return INSTRUCTION_SETS[: _load("portable").jaxops_widest_instruction_set() + 1]
+    return INSTRUCTION_SETS[: _symbol("portable", "widest_instruction_set")() + 1]
 
 
 def instruction_set() -> str:
@@ -39,42 +50,34 @@ def instruction_set() -> str:
 
 
 def has_cuda() -> bool:
-    return bool(library_path("cuda").is_file())
+    return bool(library_path("cuda").is_file()) and "CUDA" not in _failures
 
 
-@functools.cache
-def version_conflict() -> str | None:
-    """Registering a handler from newer headers would keep JAX's backend from starting."""
-    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
-    offered = tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
-    needed = divmod(_load("portable").jaxops_ffi_version(), 1000)
-    if needed <= offered:
-        return None
-    return (
-        f"jaxops was built for version {needed[0]}.{needed[1]} of XLA's FFI, and jaxlib "
-        f"{jaxlib.__version__} has {offered[0]}.{offered[1]}. Upgrade jaxlib, or rebuild jaxops "
-        'against this one. Until then, implementation="xla" works.'
-    )
+def why_no_cuda() -> str:
+    """The reason, if `has_cuda` is false."""
+    return _failures.get("CUDA", "jaxops was built without nvcc, so it has no CUDA kernels")
+
+
+def constant(name: str, library: str = "portable") -> int:
+    """One of the numbers in ffi/common/exports.cc, which every library has."""
+    return int(ctypes.cast(_symbol(library, name), ctypes.POINTER(ctypes.c_int64))[0])
 
 
 def register_handlers() -> None:
     """Runs at import, so that an exported program finds its handlers. It starts no backend."""
-    if version_conflict():
-        return
-    libraries = {"cpu": instruction_set()} | ({"cuda": "cuda"} if has_cuda() else {})
-    for platform, name in libraries.items():
-        for handler in _HANDLERS[platform]:
-            function = jax.ffi.pycapsule(getattr(_load(name), f"jaxops_{handler}"))
-            xla_platform = {"cpu": "cpu", "cuda": "CUDA"}[platform]
-            jax.ffi.register_ffi_target(f"jaxops_{handler}", function, platform=xla_platform)
+    for platform in ("cpu", "CUDA") if has_cuda() else ("cpu",):
+        try:
+            _register(instruction_set() if platform == "cpu" else "cuda", platform)
+        except LibraryError as error:
+            _failures[platform] = str(error)
 
 
 def call_handler(
     name: str, operands: Sequence[Any], result_types: Sequence[Any], **attributes: Any
 ) -> list[Any]:
     """An absent operand or result is `None` here, and an empty array to the handler."""
-    if conflict := version_conflict():
-        raise RuntimeError(conflict)
+    if failure := _failures.get("cpu"):
+        raise LibraryError(f'{failure}. Until then, implementation="xla" works.')
     absent = np.zeros(0, np.float32)
     types = [jax.ShapeDtypeStruct(*((0,), jnp.float32) if t is None else t) for t in result_types]
     operands = [absent if operand is None else operand for operand in operands]
@@ -82,6 +85,29 @@ def call_handler(
     return [None if t is None else result for t, result in zip(result_types, results, strict=True)]
 
 
+def _register(library: str, platform: str) -> None:
+    functions = {f"jaxops_{name}": _symbol(library, name) for name in _HANDLERS[platform]}
+    version = constant("ffi_major", library), constant("ffi_minor", library)
+    if conflict := ffi_version.conflict(str(library_path(library)), version):
+        raise LibraryError(conflict)
+    for target, function in functions.items():
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(function), platform=platform)
+
+
+def _symbol(library: str, name: str) -> Any:
+    try:
+        return getattr(_load(library), f"jaxops_{name}")
+    except AttributeError:
+        raise LibraryError(
+            f"{library_path(library)} was built from another version of jaxops. {_REINSTALL}"
+        ) from None
+
+
 @functools.cache
-def _load(name: str) -> ctypes.CDLL:
-    return ctypes.CDLL(str(library_path(name)))
+def _load(library: str) -> ctypes.CDLL:
+    path = library_path(library)
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        fault = f"does not load ({error})" if path.is_file() else "is missing"
+        raise LibraryError(f"{path} {fault}. {_REINSTALL}") from None

@@ -1,4 +1,4 @@
-"""The native handlers: wrong buffers, instruction sets, thread counts and versions."""
+"""The native handlers: wrong buffers, instruction sets, and thread counts."""
 
 import os
 import pathlib
@@ -12,6 +12,8 @@ import pytest
 
 import jaxops
 from jaxops._core import ffi_library
+from jaxops._ops.gemv.ffi import kernel as gemv_kernel
+from jaxops._ops.gemv.signature import Operands, Options
 from tests.core.test_transformations import WEIGHT, X, everything
 from tests.support import ON_GPU, in_new_process
 
@@ -170,20 +172,11 @@ def test_the_number_of_threads_changes_no_bit():
     assert len(digests) == 1
 
 
-def test_a_library_too_new_for_jaxlib_leaves_jax_working(tmp_path):
-    header = tmp_path / "xla/ffi/api/c_api.h"
-    header.parent.mkdir(parents=True)
-    header.write_text("#define XLA_FFI_API_MAJOR 0\n#define XLA_FFI_API_MINOR 1\n")
-    code = f"""
-import jax, pytest
-jax.ffi.include_dir = lambda: {str(tmp_path)!r}
-import jaxops
-x = jax.numpy.ones(4)
-with pytest.raises(RuntimeError, match="has 0.1. Upgrade jaxlib"):
-    jaxops.rms_norm(x)
-print(jaxops.rms_norm(x, eps=0, implementation="xla").sum())
-"""
-    assert float(in_new_process("-c", code)) == 4
+def test_a_matrix_with_symbolic_rows_raises_no_drawback():
+    (rows,) = jax.export.symbolic_shape("rows")
+    operands = Operands(*(jax.ShapeDtypeStruct(s, "float32") for s in [(rows, 8), (8,)]))
+    options = Options(transpose=False, conjugate=False, out_dtype=jnp.dtype("float32"))
+    assert gemv_kernel.drawback(operands, options, "cpu") is None
 
 
 @pytest.mark.parametrize(

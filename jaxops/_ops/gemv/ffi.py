@@ -10,24 +10,25 @@ import numpy as np
 from jaxops._core import fp8
 from jaxops._core.chip import target_chip
 from jaxops._core.ffi_kernel import ffi_kernel, handler_scale
-from jaxops._core.ffi_library import call_handler
-from jaxops._core.shapes import ceil_div
+from jaxops._core.ffi_library import call_handler, constant
+from jaxops._core.shapes import ceil_div, is_static
 from jaxops._ops.gemv import batches
 from jaxops._ops.gemv.signature import Operands, Options
 
-# The terms that one CUDA block may sum within the error bound: along a row, and down a column.
-_MOST_ALONG_ROW = 16384
-_MOST_DOWN_COLUMN = 512
-
 
 def _cuda_splits(terms: int, result_shape: tuple[int, ...], transpose: bool) -> int:
-    """Into how many parts the terms are cut. A second kernel adds up the parts' sums."""
+    """Into how many parts the terms are cut. A second kernel adds up the parts' sums.
+
+    The constants are those of ffi/common/cuda_tiling.h.
+    """
     if not transpose:
-        return ceil_div(terms, _MOST_ALONG_ROW)
+        return ceil_div(terms, constant("cuda_max_terms_along_row"))
     *batch, vectors, outputs = result_shape
-    tiles = prod(batch) * ceil_div(vectors, 4) * ceil_div(outputs, 256)
+    vector_groups = ceil_div(vectors, constant("cuda_block_vectors"))
+    tiles = prod(batch) * vector_groups * ceil_div(outputs, constant("cuda_block_columns"))
     to_fill_the_chip = ceil_div(4 * target_chip().multiprocessors, tiles)
-    return max(ceil_div(terms, _MOST_DOWN_COLUMN), min(to_fill_the_chip, terms // 64))
+    to_meet_the_bound = ceil_div(terms, constant("cuda_max_terms_down_column"))
+    return max(to_meet_the_bound, min(to_fill_the_chip, terms // 64))
 
 
 def _call(platform: str, flat: Operands, options: Options) -> jax.Array:
@@ -50,6 +51,8 @@ def _run(operands: Operands, options: Options, platform: str) -> list[jax.Array]
 
 
 def _drawback(operands: Operands, options: Options, platform: str) -> str | None:
+    if not is_static(operands.a.shape):
+        return None
     is_plain = operands.a.dtype.itemsize > 1 and not options.indexed
     is_short = not options.transpose and operands.a.shape[-1] < 16 and operands.a.size > 2**12
     return "XLA is faster for rows too short to fill a vector" if is_plain and is_short else None
