@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # More to install, such as PACKAGES="jax[cuda13]" for a GPU.
 PACKAGES ?=
+# More of jaxops's extras, such as EXTRAS=flax. They count when VENV is first filled.
+EXTRAS ?=
 
 .PHONY: demo test lint install
 
@@ -20,7 +22,7 @@ install: $(VENV)/installed
 	$(if $(PACKAGES),$(VENV)/bin/python -m pip install --quiet $(foreach each,$(PACKAGES),"$(each)"))
 
 $(VENV)/installed: pyproject.toml $(wildcard ffi/* ffi/*/*) | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable ".[test,lint]" $(foreach each,$(PACKAGES),"$(each)")
+	$(VENV)/bin/python -m pip install --quiet --editable ".[test,lint$(EXTRAS:%=,%)]" $(foreach each,$(PACKAGES),"$(each)")
 	touch $@
 
 $(VENV)/bin/python:
