@@ -15,7 +15,7 @@ import tabulate
 from absl import app, flags, logging
 
 import jaxops
-from jaxops import _textbook
+from jaxops import _peers
 from jaxops.testing import UlpReport, ulp_report
 
 _DTYPES = flags.DEFINE_list("dtypes", ["float32", "bfloat16", "float16"], "The dtypes to measure.")
@@ -87,9 +87,9 @@ def _measure(dtype: str, length: int, reports: Reports) -> None:
         for name, implementation in _implementations().items()
     }
     contenders["textbook"] = (
-        functools.partial(_textbook.rms_norm, eps=_EPS),
+        functools.partial(_peers.rms_norm, eps=_EPS),
         jnp.dot,
-        _textbook.quantize,
+        _peers.quantize,
     )
     for name, functions in contenders.items():
         for result, report in _errors(*functions, *arrays):

@@ -15,6 +15,7 @@ from absl import flags
 import jaxops
 from benchmarks import runner, shapes
 from benchmarks.cases import Case, Contender, with_jax, with_numpy, with_torch
+from jaxops import _peers
 
 _settings = runner.define_shapes(
     "100x100", shapes.ALLCLOSE_TABLES, "miopen", shapes.random_allclose_shape
@@ -37,8 +38,7 @@ def _arguments(
 
 def _contenders(dtype: str) -> Iterator[Contender]:
     yield with_jax("jaxops", jaxops.allclose, implementation=runner.IMPLEMENTATION.value)
-    yield with_jax("xla", jnp.allclose)
-    yield with_jax("xla", lambda a, b: jnp.allclose(a.astype(jnp.float32), b.astype(jnp.float32)))
+    yield from (with_jax("xla", spelling) for spelling in _peers.ALLCLOSE_SPELLINGS)
     if runner.wants_peer("numpy") and not runner.on_gpu() and dtype != "bfloat16":
         yield with_numpy(np.allclose)
     if runner.wants_peer("torch"):

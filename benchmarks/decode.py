@@ -78,8 +78,8 @@ def cases() -> Iterator[Case]:
     layers = _LAYERS.value or sizes.config.num_hidden_layers
     config = sizes.config._replace(num_hidden_layers=layers, scan_unroll=_UNROLL.value)
     sizes = sizes._replace(config=config)
-    named = [("jaxops", llama.JAXOPS), *(("xla", ops) for ops in llama.PLAIN)]
     for weights, mode in itertools.product(_WEIGHTS.value, _MODES.value):
+        named = [("jaxops", llama.JAXOPS), *(("xla", ops) for ops in llama.plain_ops(weights))]
         make_arguments = functools.partial(_arguments, sizes, weights, mode == "scan")
         model = jax.eval_shape(make_arguments, jax.random.key(0))[0]
         yield Case(

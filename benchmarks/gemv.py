@@ -27,7 +27,7 @@ from benchmarks.cases import (
     with_numpy,
     with_torch,
 )
-from benchmarks.plain_gemv import dot, multiply_and_sum
+from jaxops import _peers
 
 _settings = runner.define_shapes(
     "14336x4096 or 3x100x200, as stored", shapes.GEMV_TABLES, "models", shapes.random_gemv_shape
@@ -52,7 +52,7 @@ def _scan_over_indices(product: Callable[..., jax.Array], stack: Any, x: jax.Arr
 
 def _contenders(dtype: str, is_plain: bool, trans: Any, vectors: int) -> Iterator[Contender]:
     ours = functools.partial(jaxops.gemv, trans=trans, implementation=runner.IMPLEMENTATION.value)
-    plain = [dot, multiply_and_sum] if vectors == 1 else [dot]
+    plain = _peers.gemv_spellings(quantized=not is_plain, vectors=vectors)
     for name, product in [
         ("jaxops", ours),
         *(("xla", functools.partial(f, trans=trans)) for f in plain),

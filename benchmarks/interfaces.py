@@ -5,7 +5,7 @@ python -m benchmarks.interfaces --shapes=24x1000,5000x3000
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +15,7 @@ from absl import flags
 import jaxops
 from benchmarks import runner, shapes
 from benchmarks.cases import Case, Contender, bytes_of, random_arrays, with_jax
-from benchmarks.plain_gemv import multiply_and_sum
-from jaxops import _textbook
+from jaxops import _peers
 
 type Function = Callable[..., Any]
 
@@ -25,39 +24,43 @@ _BLOCKS = jaxops.Fp8(block=(128, 128))
 
 
 class _Feature(NamedTuple):
-    """Both functions take a matrix and a vector. `vmap` and `scan` go over a stack of matrices."""
+    """Each function takes a matrix and a vector. `vmap` and `scan` go over a stack of matrices."""
 
     ours: Function
-    plain: Function
+    plain_spellings: Sequence[Function]
     store: Function = lambda matrix: matrix
     differentiable: tuple[int, ...] = (0, 1)
 
 
+def _on_pair(allclose: Function) -> Function:
+    return lambda pair, _: allclose(*pair)
+
+
 _FEATURES = {
-    "rms_norm": _Feature(jaxops.rms_norm, _textbook.rms_norm),
+    "rms_norm": _Feature(jaxops.rms_norm, [_peers.rms_norm]),
     "add_rms_norm": _Feature(
         lambda pair, w: jaxops.add_rms_norm(pair[0], pair[1], w),
-        lambda pair, w: _textbook.add_rms_norm(pair[0], pair[1], w),
+        [lambda pair, w: _peers.add_rms_norm(pair[0], pair[1], w)],
         lambda x: (x, x[..., ::-1]),
     ),
-    "gemv": _Feature(jaxops.gemv, functools.partial(multiply_and_sum, trans="N")),
+    "gemv": _Feature(jaxops.gemv, _peers.gemv_spellings(quantized=False)),
     "gemv T": _Feature(
         functools.partial(jaxops.gemv, trans="T"),
-        functools.partial(multiply_and_sum, trans="T"),
+        [functools.partial(fn, trans="T") for fn in _peers.gemv_spellings(quantized=False)],
         jnp.matrix_transpose,
     ),
     "gemv fp8": _Feature(
         jaxops.gemv,
-        functools.partial(multiply_and_sum, trans="N"),
+        _peers.gemv_spellings(quantized=True),
         lambda a: jaxops.quantize(a, _BLOCKS),
         (1,),
     ),
     "quantize": _Feature(
-        lambda x, _: jaxops.quantize(x), lambda x, _: _textbook.quantize(x), differentiable=()
+        lambda x, _: jaxops.quantize(x), [lambda x, _: _peers.quantize(x)], differentiable=()
     ),
     "allclose": _Feature(
-        lambda pair, _: jaxops.allclose(*pair),
-        lambda pair, _: jnp.allclose(*pair),
+        _on_pair(jaxops.allclose),
+        list(map(_on_pair, _peers.ALLCLOSE_SPELLINGS)),
         lambda x: (x, -jax.lax.optimization_barrier(-x)),
         (),
     ),
@@ -92,7 +95,9 @@ def _case(name: str, interface: str, dtype: str, text: str) -> Case:
         matrix, vector = random_arrays(dtype, (*stack, *shape), shape[-1:])(key)
         return [feature.store(matrix), vector * shape[-1] ** -0.5]
 
-    ours, plain = (_INTERFACES[interface](fn, feature) for fn in feature[:2])
+    ours, *plain = (
+        _INTERFACES[interface](fn, feature) for fn in (feature.ours, *feature.plain_spellings)
+    )
     arguments = jax.eval_shape(make_arguments, jax.random.key(0))
     first = Contender("jaxops", ours) if interface == "eager" else with_jax("jaxops", ours)
     return Case(
@@ -100,7 +105,7 @@ def _case(name: str, interface: str, dtype: str, text: str) -> Case:
         make_arguments,
         bytes_of(arguments),
         bytes_of(jax.eval_shape(ours, *arguments)),
-        [first, with_jax("xla", plain)],
+        [first, *(with_jax("xla", fn) for fn in plain)],
         # Kernel time would leave out the dispatch, and the copies that a loop may make.
         is_program=interface in ("eager", "scan"),
     )

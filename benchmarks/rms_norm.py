@@ -16,7 +16,7 @@ from absl import flags
 import jaxops
 from benchmarks import runner, shapes
 from benchmarks.cases import Case, Contender, random_arrays, with_jax, with_torch
-from jaxops import _textbook
+from jaxops import _peers
 
 _settings = runner.define_shapes(
     "8x4096, or 16x56x56x128:1x2 to normalise axes 1 and 2",
@@ -78,7 +78,7 @@ def _in_torch(name: str, norm: Callable[..., Any], which: str) -> Iterator[Conte
 
 def _contenders(which: str, shape: tuple[int, ...], axis: tuple[int, ...]) -> Iterator[Contender]:
     yield _in_jax("jaxops", jaxops, which, axis=axis, implementation=runner.IMPLEMENTATION.value)
-    yield _in_jax("xla", _textbook, which, axis=axis)
+    yield _in_jax("xla", _peers, which, axis=axis)
     # The others normalise only the last axes.
     if axis != tuple(range(axis[0], len(shape))):
         return

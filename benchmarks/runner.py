@@ -18,6 +18,7 @@ import jaxops
 from benchmarks import report, timer
 from benchmarks.cases import Case, Contender, with_numpy
 from benchmarks.shapes import Draw
+from jaxops import _timing
 
 DTYPES = flags.DEFINE_list("dtypes", ["bfloat16"], "The dtypes to time.")
 IMPLEMENTATION: Any = flags.DEFINE_string("implementation", None, "Forces one of jaxops's.")
@@ -77,6 +78,7 @@ def on_gpu() -> bool:
 def main(make_cases: Callable[[], Iterable[Case]]) -> None:
     # PyTorch needs its share of the GPU's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    _timing.keep_freed_memory()
 
     def run(_: list[str]) -> None:
         logging.set_verbosity(logging.WARNING)
@@ -87,7 +89,7 @@ def main(make_cases: Callable[[], Iterable[Case]]) -> None:
 
 
 def _measure(case: Case) -> report.Result:
-    count = timer.copies_for_cold_cache(case.bytes_read, _REPEATS.value)
+    count = _timing.copies_for_cold_cache(case.bytes_read, _REPEATS.value)
     keys = jax.random.split(jax.random.key(0), count if _CACHE.value == "cold" else 1)
     copies = jax.block_until_ready(list(map(jax.jit(case.make_arguments), keys)))
     expected = case.contenders[1].fn(*copies[0])
@@ -147,7 +149,7 @@ def _ceilings() -> tuple[float, float, float]:
         # BLAS reads up to twice as fast as XLA's sum does.
         blas = with_numpy(lambda array: array @ np.ones(array.shape[1], array.dtype))
         read = min(read, _time(blas, [blas.prepare(large)]))
-    # On a CPU, a result of the full size would be fresh memory, and page faults would be timed.
+    # On a CPU, a result of the full size may be fresh memory, and page faults would be timed.
     pieces = [(piece,) for piece in jnp.split(large, 1 if on_gpu() else 32)]
     return launch, (read - launch) / size, (_time(copy, pieces) - launch) * len(pieces) / size
 

@@ -4,7 +4,6 @@ import collections
 import functools
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,15 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import profiler
 
-# Four times an H100's L2, and more than most CPUs' last level.
-EVICTING_BYTES = 200 * 2**20
+from jaxops import _timing
 
 type Arguments = Sequence[Any]
-
-
-def copies_for_cold_cache(size_in_bytes: int, repeats: int) -> int:
-    """Either the copies outgrow the cache, or each is used only once."""
-    return min(repeats + 1, 1 + EVICTING_BYTES // max(size_in_bytes, 1))
 
 
 class _Rotation:
@@ -47,7 +40,7 @@ class _Rotation:
 
 @functools.cache
 def _evicting_array() -> jax.Array:
-    return jnp.ones(EVICTING_BYTES // 4, jnp.float32)
+    return jnp.ones(_timing.EVICTING_BYTES // 4, jnp.float32)
 
 
 def kernel_times(
@@ -74,11 +67,4 @@ def wall_time(
     wait: Callable[[Any], Any] = jax.block_until_ready,
 ) -> float:
     """The median seconds from a call to its result."""
-    call = _Rotation(fn, copies, wait)
-    call()
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+    return _timing.median_seconds(_Rotation(fn, copies, wait), repeats)

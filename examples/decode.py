@@ -4,7 +4,6 @@ python examples/decode.py --prompt "The capital of France is" --weights bf16 --t
 """
 
 import functools
-import time
 from typing import Any
 
 import checkpoint
@@ -13,6 +12,8 @@ import jax.numpy as jnp
 import llama
 import numpy as np
 from absl import app, flags, logging
+
+from jaxops import _timing
 
 _PROMPT = flags.DEFINE_string(
     "prompt", "The three largest planets of the solar system are", "The text to continue."
@@ -51,13 +52,17 @@ def decode(config: llama.Config, ops: llama.Ops, model: Any, prompt: list[int]) 
     """Returns what `llama.generate` does, and the tokens a second, those of the prompt included."""
     tokens = jnp.array(prompt + [-1] * _TOKENS.value)
     program = jax.jit(functools.partial(llama.generate, config, ops)).lower(model, tokens).compile()
-    start = time.perf_counter()
-    tokens, log_chances = jax.device_get(program(model, tokens))
-    return tokens.tolist(), log_chances, len(tokens) / (time.perf_counter() - start)
+    results = []
+    seconds = _timing.median_seconds(
+        lambda: results.append(jax.device_get(program(model, tokens))), 1
+    )
+    decoded, log_chances = results[-1]
+    return decoded.tolist(), log_chances, len(decoded) / seconds
 
 
 def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
+    _timing.keep_freed_memory()
     settings, tensors, tokenizer = checkpoint.read()
     prompt = list(tokenizer.encode(_PROMPT.value).ids)
     if not prompt:
@@ -69,7 +74,9 @@ def main(_: list[str]) -> None:
     if len(prompt) > 1:
         print(f"perplexity of the prompt: {np.exp(-log_chances[: len(prompt) - 1].mean()):.3f}")
     print(f"jaxops:    {rate:.1f} tokens/s", flush=True)
-    plain_rate = max(decode(config, ops, model, prompt)[2] for ops in llama.PLAIN)
+    plain_rate = max(
+        decode(config, ops, model, prompt)[2] for ops in llama.plain_ops(_WEIGHTS.value)
+    )
     print(f"plain JAX: {plain_rate:.1f} tokens/s")
 
 

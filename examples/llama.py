@@ -1,5 +1,6 @@
 """Greedy decoding with a Llama, on jaxops or on plain JAX. Activations are float32."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jaxops
+from jaxops import _peers
 
 FP8_BLOCKS = jaxops.Fp8(block=(128, 128))
 
@@ -44,26 +46,17 @@ def _pick(stack: Any, index: Any) -> Any:
     return stack if index is None else jax.tree.map(pick, stack)
 
 
-def _plain_add_norm(x: Any, residual: Any, weight: Any, eps: float) -> tuple[jax.Array, jax.Array]:
-    total = x + residual
-    return total * lax.rsqrt(jnp.mean(total * total) + eps) * weight, total
-
-
-def _plain_dot(a: Any, x: jax.Array, index: Any = None) -> jax.Array:
-    return jnp.einsum("...ij,...j->...i", _widen(_pick(a, index)), x)
-
-
-def _plain_sum(a: Any, x: jax.Array, index: Any = None) -> jax.Array:
-    return jnp.sum(_widen(_pick(a, index)) * x[..., None, :], -1)
-
-
-def _widen(a: Any) -> jax.Array:
-    return a.dequantize() if isinstance(a, jaxops.Quantized) else a.astype(jnp.float32)
+def _plain_project(gemv: Callable[..., jax.Array], a: Any, x: Any, index: Any = None) -> jax.Array:
+    return gemv(_pick(a, index), x)
 
 
 JAXOPS = Ops(jaxops.add_rms_norm, jaxops.gemv)
-# Which spelling XLA runs faster depends on the dtype and the device.
-PLAIN = (Ops(_plain_add_norm, _plain_dot), Ops(_plain_add_norm, _plain_sum))
+
+
+def plain_ops(weights: str) -> list[Ops]:
+    """Plain JAX's spellings. Which one XLA runs fastest depends on the dtype and the device."""
+    spellings = _peers.gemv_spellings(quantized=weights == "fp8")
+    return [Ops(_peers.add_rms_norm, functools.partial(_plain_project, fn)) for fn in spellings]
 
 
 def _attend(ops: Ops, qkv: jax.Array, cache: Any, layer: Any, position: Any, turn: Any) -> Any:
@@ -76,11 +69,11 @@ def _attend(ops: Ops, qkv: jax.Array, cache: Any, layer: Any, position: Any, tur
     is_seen, is_own = jnp.arange(length) <= position, jnp.arange(length) == position
     if jax.default_backend() == "cpu":
         project = ops.project
-        own_scores = _plain_sum(keys[:, None], queries)
+        own_scores = _peers.multiply_and_sum(keys[:, None], queries)
         scores = jnp.where(is_own, own_scores, project(cache[0], queries, index=layer))
     else:
         # A launch costs more than these products do, and XLA makes two kernels of this spelling.
-        project = _plain_sum
+        project = functools.partial(_plain_project, _peers.multiply_and_sum)
         scores = project(jnp.where(is_own[:, None], keys[:, None], _pick(cache[0], layer)), queries)
     shares = jax.nn.softmax(jnp.where(is_seen, scores / depth**0.5, -jnp.inf))
     # The cache still holds zeros at this position.

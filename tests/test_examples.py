@@ -57,7 +57,12 @@ def exact_log_chances(model, tokens):
 
 @pytest.mark.parametrize(
     ("ops", "weights"),
-    [(llama.JAXOPS, "f32"), (llama.JAXOPS, "bf16"), (llama.JAXOPS, "fp8"), (llama.PLAIN[1], "fp8")],
+    [
+        (llama.JAXOPS, "f32"),
+        (llama.JAXOPS, "bf16"),
+        (llama.JAXOPS, "fp8"),
+        (llama.plain_ops("fp8")[-1], "fp8"),
+    ],
 )
 @pytest.mark.parametrize("stacked", [False, True])
 def test_the_llama_matches_float64(ops, weights, stacked):

@@ -1,0 +1,161 @@
+"""The ops in plain JAX: the peers of the self-check, the benchmarks and the examples.
+
+Which spelling XLA runs fastest depends on the dtype, the layout and the device, often by a factor
+of ten. So a comparison times every spelling, and takes the fastest. Nothing here may call an op of
+jaxops, and `Quantized.dequantize` is one.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._core.fp8 import block_sizes
+from jaxops._core.quantized import Quantized
+
+type Matrix = jax.Array | Quantized
+
+_wide_einsum = functools.partial(
+    jnp.einsum, precision="highest", preferred_element_type=jnp.float32
+)
+# A matrix's axes for einsum: o runs over the outputs, and k over the terms of a sum. In a matrix
+# that is cut into blocks, O and K count the blocks, and o and k run within one.
+_AXES = {"N": "ok", "T": "ko"}
+_BLOCK_AXES = {"N": "OoKk", "T": "KkOo"}
+
+
+def rms_norm(x: jax.Array, weight: jax.Array, axis: Any = -1, eps: float = 1e-6) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    inverse_rms = jax.lax.rsqrt(jnp.mean(wide * wide, axis, keepdims=True) + eps)
+    return (wide * inverse_rms * weight.astype(jnp.float32)).astype(x.dtype)
+
+
+def add_rms_norm(
+    x: jax.Array,
+    residual: jax.Array,
+    weight: jax.Array,
+    axis: Any = -1,
+    eps: float = 1e-6,
+    out_dtype: Any = None,
+) -> Any:
+    """`out_dtype` is None or a recipe by row."""
+    total = x + residual
+    if out_dtype is None:
+        return rms_norm(total, weight, axis, eps), total
+    return quantize(rms_norm(total.astype(jnp.float32), weight, axis, eps), out_dtype.dtype), total
+
+
+def quantize(x: jax.Array, dtype: Any = jnp.float8_e4m3fn) -> Quantized:
+    scale = jnp.max(jnp.abs(x), -1, keepdims=True).astype(jnp.float32) / float(jnp.finfo(dtype).max)
+    return Quantized((x / scale).astype(dtype), scale, "row")
+
+
+def _float32_allclose(a: jax.Array, b: jax.Array) -> jax.Array:
+    """On a CPU this is twice as fast for bfloat16, because no step is rounded back to it."""
+    return jnp.allclose(a.astype(jnp.float32), b.astype(jnp.float32))
+
+
+ALLCLOSE_SPELLINGS: tuple[Callable[..., jax.Array], ...] = (jnp.allclose, _float32_allclose)
+
+
+def gemv_spellings(*, quantized: bool, vectors: int = 1) -> list[Callable[..., jax.Array]]:
+    """Functions of `(a, x, trans="N")`, for a case in which `vectors` vectors meet each matrix."""
+    spellings: list[Callable[..., jax.Array]] = [_dot, _float32_dot]
+    if vectors == 1:
+        spellings += [multiply_and_sum, _two_row_dot]
+    if quantized:
+        spellings += [_scale_the_vector, _scale_the_sums] if vectors == 1 else [_scale_the_sums]
+    return spellings
+
+
+def widen(a: Matrix, dtype: Any = jnp.float32) -> jax.Array:
+    """The matrix's value."""
+    if not isinstance(a, Quantized):
+        return a.astype(dtype)
+    rows, columns = block_sizes(a.block, a.shape)
+    height, width = a.shape[-2:]
+    scale = a.scale.astype(jnp.float32)
+    if height % rows or width % columns:
+        scale = scale.repeat(rows, -2).repeat(columns, -1)[..., :height, :width]
+        return (a.values.astype(jnp.float32) * scale).astype(dtype)
+    # XLA fuses a reshape and a broadcast better than it does a repeat.
+    return (_blocks(a, jnp.float32) * scale[..., None, :, None]).reshape(a.shape).astype(dtype)
+
+
+def _dot(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
+    """The usual spelling."""
+    return jnp.einsum(f"...k,...{_AXES[trans]}->...o", x, widen(a, x.dtype), precision="highest")
+
+
+def _float32_dot(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
+    """The operands come in the order in which XLA's CPU backend transposes neither."""
+    matrix = widen(a, x.dtype)
+    if trans == "N":
+        return _wide_einsum("...ok,...k->...o", matrix, x).astype(x.dtype)
+    return _wide_einsum("...k,...ko->...o", x, matrix).astype(x.dtype)
+
+
+def multiply_and_sum(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
+    """XLA fuses the widening into this sum. A transpose before it would be a slow copy on a CPU."""
+    outputs_axis, terms_axis = (-2, -1) if trans == "N" else (-1, -2)
+    terms = widen(a) * jnp.expand_dims(x.astype(jnp.float32), outputs_axis)
+    return jnp.sum(terms, terms_axis).astype(x.dtype)
+
+
+def _two_row_dot(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
+    """On a CPU, XLA reads a bfloat16 matrix without widening it only if there are two vectors."""
+    pair = jnp.stack([x, x])
+    products = _wide_einsum(f"v...k,...{_AXES[trans]}->v...o", pair, widen(a, x.dtype))
+    return products[0].astype(x.dtype)
+
+
+def _scale_the_vector(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
+    """Each block of outputs gets its own scaled copy of the vector, and the matrix is only cast."""
+    if not isinstance(a, Quantized):
+        return multiply_and_sum(a, x, trans)
+    vector, scale = _vector_blocks(a, x, trans)
+    scaled = vector[..., None, :, :].astype(jnp.float32) * scale.mT[..., None]
+    spelling = f"...{_BLOCK_AXES[trans]},...OKk->...Oo"
+    return _unblock(_wide_einsum(spelling, _blocks(a, jnp.float32), scaled), a, x, trans)
+
+
+def _scale_the_sums(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
+    """A two-row dot for each block of terms, whose results are then scaled and added."""
+    if not isinstance(a, Quantized):
+        return multiply_and_sum(a, x, trans)
+    vector, scale = _vector_blocks(a, x, trans)
+    if vector.shape[-1] == 1:
+        # With a scale for each term, there would be as many sums as products.
+        return _float32_dot(a, x, trans)
+    rows = jnp.stack([vector] * (2 if x.ndim < a.ndim else 1))
+    sums = _wide_einsum(f"v...Kk,...{_BLOCK_AXES[trans]}->v...KOo", rows, _blocks(a, x.dtype))
+    return _unblock(jnp.sum(sums[0] * scale[..., None], -3), a, x, trans)
+
+
+def _split_axis(array: jax.Array, axis: int, size: int) -> jax.Array:
+    """Cuts an axis into blocks of `size`, and fills the last one up with zeros."""
+    axis %= array.ndim
+    padding = [(0, -extent % size * (at == axis)) for at, extent in enumerate(array.shape)]
+    return jnp.pad(array, padding).reshape(*array.shape[:axis], -1, size, *array.shape[axis + 1 :])
+
+
+def _blocks(a: Quantized, dtype: Any) -> jax.Array:
+    """The unscaled values as `[..., blocks down, rows, blocks across, columns]`."""
+    rows, columns = block_sizes(a.block, a.shape)
+    return _split_axis(_split_axis(a.values.astype(dtype), -2, rows), -1, columns)
+
+
+def _vector_blocks(a: Quantized, x: jax.Array, trans: str) -> tuple[jax.Array, jax.Array]:
+    """The vector as `[..., K, k]`, and the scales as `[..., K, O]`."""
+    rows, columns = block_sizes(a.block, a.shape)
+    scale = a.scale.astype(jnp.float32)
+    if trans == "N":
+        return _split_axis(x, -1, columns), scale.mT
+    return _split_axis(x, -1, rows), scale
+
+
+def _unblock(products: jax.Array, a: Quantized, x: jax.Array, trans: str) -> jax.Array:
+    outputs = a.shape[-2 if trans == "N" else -1]
+    return products.reshape(*products.shape[:-2], -1)[..., :outputs].astype(x.dtype)
