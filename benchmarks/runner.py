@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import os
 import random
+import timeit
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ _CACHE = flags.DEFINE_enum("cache", "cold", ["cold", "warm"], "Whether inputs ar
 _JSON = flags.DEFINE_string("json", None, "A file for the results as JSON.")
 _CSV = flags.DEFINE_string("csv", None, "A file for the results as CSV.")
 
+# A shorter call is cheap to repeat, and one sample of it says little.
+_LONG_CALL_SECONDS = 0.25
 _PEER_PACKAGES = {
     "xla": "jax",
     "numpy": "numpy",
@@ -97,6 +100,8 @@ def _measure(case: Case) -> report.Result:
     for contender in case.contenders:
         prepared = [contender.prepare(*arguments) for arguments in copies]
         _check(case, contender, prepared[0], expected)
+        if _is_far_behind(contender, prepared[0], seconds.get(contender.name, 0) * case.steps):
+            continue
         time = _time(contender, prepared, wall=case.is_program) / case.steps
         seconds[contender.name] = min(time, seconds.get(contender.name, time))
     calls = jaxops.explain(case.contenders[0].fn, *copies[0])
@@ -107,6 +112,14 @@ def _measure(case: Case) -> report.Result:
         _limit(case.bytes_read // case.steps, case.bytes_written // case.steps),
         seconds,
     )
+
+
+def _is_far_behind(contender: Contender, arguments: Sequence[Any], best_seconds: float) -> bool:
+    """Whether one call shows that a spelling of a long program is not worth timing repeatedly."""
+    if best_seconds < _LONG_CALL_SECONDS:
+        return False
+    seconds = timeit.timeit(lambda: contender.wait(contender.fn(*arguments)), number=1)
+    return seconds > 2 * best_seconds
 
 
 def _time(contender: Contender, copies: Sequence[Sequence[Any]], wall: bool = False) -> float:

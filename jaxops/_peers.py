@@ -62,9 +62,10 @@ ALLCLOSE_SPELLINGS: tuple[Callable[..., jax.Array], ...] = (jnp.allclose, _float
 
 def gemv_spellings(*, quantized: bool, vectors: int = 1) -> list[Callable[..., jax.Array]]:
     """Functions of `(a, x, trans="N")`, for a case in which `vectors` vectors meet each matrix."""
+    # The likeliest winner comes first, so that a benchmark can soon give up on the slow ones.
     spellings: list[Callable[..., jax.Array]] = [_dot, _float32_dot]
     if vectors == 1:
-        spellings += [multiply_and_sum, _two_row_dot]
+        spellings = [multiply_and_sum, _two_row_dot, *spellings]
     if quantized:
         spellings += [_scale_the_vector, _scale_the_sums] if vectors == 1 else [_scale_the_sums]
     return spellings

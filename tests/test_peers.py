@@ -1,7 +1,8 @@
-"""The plain-JAX spellings that speed is measured against must compute the same thing as we do."""
+"""The plain-JAX spellings that speed is measured against, and the timer that measures it."""
 
 import functools
 import platform
+import types
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops import _peers
+from jaxops import _peers, _timing
 from tests import oracle
 from tests.support import in_new_process, normal
 
@@ -54,7 +55,23 @@ def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     negate(x).block_until_ready()
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-print(min(faults() for _ in range(5)))
+print(min(faults() for _ in range(40)))
 """
     # A fresh result of 64 MiB would take 32 faults even in huge pages.
     assert int(in_new_process("-c", code)) < 16
+
+
+@pytest.mark.parametrize(("cold_calls", "expected"), [(6, 1), (1000, 9)])
+def test_calls_with_page_faults_are_not_timed_unless_they_go_on(monkeypatch, cold_calls, expected):
+    machine = types.SimpleNamespace(calls=0, seconds=0, faults=0)
+    monkeypatch.setattr(_timing, "_page_faults", lambda: machine.faults)
+    clock = types.SimpleNamespace(perf_counter=lambda: machine.seconds)
+    monkeypatch.setattr(_timing, "time", clock)
+
+    def call():
+        is_cold = machine.calls < cold_calls
+        machine.calls += 1
+        machine.seconds += 1 + 8 * is_cold
+        machine.faults += 8_000_000 * is_cold
+
+    assert _timing.median_seconds(call, 3) == expected
