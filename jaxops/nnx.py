@@ -11,7 +11,8 @@ import jaxops
 class RMSNorm(nnx.RMSNorm):
     """`flax.nnx.RMSNorm` on `jaxops.rms_norm`, with the same arguments, parameters and dtypes.
 
-    Checkpoints load into either. Masks, `axis_name` and complex input take Flax's own path.
+    Checkpoints load into either. Masks, `axis_name`, complex numbers and an empty `reduction_axes`
+    take Flax's own path.
 
     Example:
       >>> from flax import nnx
@@ -21,11 +22,17 @@ class RMSNorm(nnx.RMSNorm):
     """
 
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-        if mask is not None or self.axis_name is not None or jnp.iscomplexobj(x):
-            return super().__call__(x, mask)
         scale = None if self.scale is None else self.scale[...]
         # Only a dtype that the module asks for may round. The kernel widens by itself.
         promoted_x, promoted_scale = self.promote_dtype((x, scale), dtype=self.dtype)
+        is_complex = jnp.iscomplexobj(x) or jnp.iscomplexobj(promoted_x)
+        if (
+            mask is not None
+            or self.axis_name is not None
+            or is_complex
+            or not np.size(self.reduction_axes)
+        ):
+            return super().__call__(x, mask)
         if self.dtype is not None:
             x, scale = promoted_x, promoted_scale
         axis = self.reduction_axes

@@ -56,7 +56,10 @@ def check_quantized(q, x, recipe, slack=0.0):
     expected = np.where(amax == 0, 1, np.maximum(amax / largest, 2.0**-126))
     if recipe.scale_dtype != np.float32:
         expected = 2 ** np.ceil(np.log2(expected))
-    np.testing.assert_allclose(exact(q.scale), expected.reshape(q.scale.shape), rtol=4e-7 + slack)
+    expected = expected.reshape(expected.shape[expected.ndim - x.ndim :])
+    np.testing.assert_allclose(
+        exact(q.scale), np.broadcast_to(expected, q.scale.shape), rtol=4e-7 + slack
+    )
     quotient = x / spread(exact(q.scale), q.block, q.shape)
     assert_max_ulp(np.asarray(q.values), np.clip(quotient, -largest, largest), 0.5001)
 

@@ -10,7 +10,7 @@ import pytest
 import jaxops
 from tests import oracle
 from tests.ops.test_rms_norm_gradients import gradients
-from tests.support import KERNELS, ON_GPU, assert_same_bits, full, normal
+from tests.support import KERNELS, ON_GPU, assert_same_bits, full, in_new_process, normal
 
 # The interpreter works in a callback, which hides a kernel's memory, and it is slow.
 COMPILED = ("pallas",) if ON_GPU else ("ffi",)
@@ -119,3 +119,106 @@ def test_ulps_of_narrow_and_of_correctly_rounded_values():
     assert jaxops.testing.ulp_error(jnp.bfloat16(1.0078125), 1.0) == 1
     values = normal(0, 1000, "float64")
     assert jaxops.testing.ulp_report(values.astype("float32"), values).max <= 0.5
+
+
+@pytest.mark.parametrize("eps", [1e-6, 1e-50, 1e300])
+def test_float64_keeps_all_of_eps_and_the_offset(eps):
+    x, weight = np.array([[1e-4] * 4, [0] * 4]), np.full(4, 0.2)
+    with jax.enable_x64(True):
+        y = np.asarray(jaxops.rms_norm(x, weight, eps=eps, weight_offset=0.1))
+    expected = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps) * (weight + 0.1)
+    jaxops.testing.assert_max_ulp(y, expected, 8)
+
+
+@pytest.mark.parametrize("block", ["tensor", "row", (1, 16)], ids=str)
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize(("weight", "value"), [(1e36, 1e-3), (1e-36, 1e36), (1e30, 1e-34)])
+def test_a_quantised_vector_overflows_only_with_its_product(run, weight, value, dtype, block):
+    a, x = full((2, 32), weight), jaxops.quantize(full(32, value), jaxops.Fp8(dtype, block))
+    oracle.check_gemv(run(jaxops.gemv, a, x), a, x)
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize("trans", "NT")
+@pytest.mark.parametrize("vectors", [1, 3, 17, 200])
+@pytest.mark.parametrize("terms", [256, 512, 4099, 2**20])
+def test_long_sums_of_one_value_meet_the_bound(run, terms, vectors, trans):
+    vectors = min(vectors, 2**25 // terms)
+    values = np.float32([1.1, 1.3, 1.7, 1.9, 1.0000076, 1.5000153])
+    a, x = np.repeat(values[:, None], terms, 1), full((vectors, terms), 1)
+    result = run(jaxops.gemv, a if trans == "N" else a.T, x, trans=trans)
+    expected = np.tile(oracle.exact(values) * terms, (vectors, 1))
+    oracle.check_within(result, expected, oracle.SUM_BOUND * expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tiny"),
+    [("float32", 1e-40), ("bfloat16", 1e-39), ("complex64", 1e-40j), ("float64", 1e-310)],
+)
+@pytest.mark.parametrize("other", ["float32", "int32"])
+def test_allclose_sees_subnormals_in_operands_that_broadcast(dtype, tiny, other):
+    a, zeros = full((2, 1), tiny, dtype), full((1, 2), 0, other)
+    assert not jaxops.allclose(a, zeros, 0, 0)
+    assert not jaxops.allclose(a, zeros, 0, abs(tiny) / 2)
+    assert jaxops.allclose(a, zeros, 0, abs(tiny) * 2)
+    assert jaxops.allclose(a, a.T, 0, 0)
+
+
+@pytest.mark.parametrize("position", [0, 1500, 2998])
+def test_allclose_finds_one_mismatch_among_millions_of_pairs(position):
+    column, row = np.zeros((2999, 1), "float32"), np.zeros((1, 1000), "float32")
+    column[position], row[0, 7] = 1, -1
+    assert not jaxops.allclose(column, row, 0, 1.5)
+    assert jaxops.allclose(column, row, 0, 2)
+
+
+@pytest.mark.parametrize("scale", [np.uint8(0), np.uint8(3), np.float32(3e-40)], ids=str)
+def test_the_smallest_scales_are_not_flushed(scale):
+    values = np.arange(127, dtype=np.uint8).view("float8_e4m3fn")
+    q = jaxops.Quantized(values, scale, "tensor")
+    assert_same_bits(q.dequantize(), oracle.exact(q).astype("float32"))
+
+
+@pytest.mark.parametrize("implementation", [*COMPILED, "xla"])
+def test_the_smallest_e8m0_scale_in_gemv(run):
+    q = jaxops.Quantized(full((2, 32), 4, "float8_e4m3fn"), np.uint8(0), "tensor")
+    np.testing.assert_array_equal(run(jaxops.gemv, q, full(32, 2.0**100)), 2.0**-20)
+
+
+MASKED = np.ma.masked_array(np.ones(4, "float32"), [0, 1, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jaxops.gemv(None, np.ones(4)), "a is None"),
+        (lambda: jaxops.gemv(np.ones((4, 4)), None), "x is None"),
+        (lambda: jaxops.rms_norm(None), "x is None"),
+        (lambda: jaxops.quantize(None), "x is None"),
+        (lambda: jaxops.allclose(None, 1.0), "got None"),
+        (lambda: jaxops.gemv(np.ones((2, 2, 4, 4)), np.ones(4), index=(0, 1)), "is a tuple"),
+        (lambda: jaxops.allclose(MASKED, 1.0), "masked array"),
+        (lambda: jaxops.allclose(1.0, 1.0, atol=MASKED), "masked array"),
+        (lambda: jaxops.rms_norm(MASKED), "masked array"),
+        (lambda: jaxops.Quantized(full((4, 4), 1, "float8_e5m2"), MASKED, "row"), "masked array"),
+        (lambda: jaxops.testing.assert_max_ulp(MASKED, 1.0, 1), "masked array"),
+    ],
+)
+def test_input_that_would_be_misread_is_an_error(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+def test_trans_may_be_lower_case():
+    a, x = normal(0, (3, 4)), normal(1, 3)
+    oracle.check_gemv(np.asarray(jaxops.gemv(a, x, trans="t")), a, x, trans="T")
+
+
+def test_a_call_on_a_cpu_imports_neither_pallas_nor_mosaic():
+    code = (
+        "from tests.core.test_transformations import *; import sys;"
+        "jax.jit(everything)(X, WEIGHT); jaxops.explain(everything, X, WEIGHT);"
+        "print(*(name for name in sys.modules if name.startswith('jax.experimental.')))"
+    )
+    imported = {name.split(".")[2] for name in in_new_process("-c", code).split()}
+    assert not imported & {"pallas", "mosaic", "custom_partitioning"}

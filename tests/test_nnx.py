@@ -51,6 +51,13 @@ def test_masks_and_axis_name_take_flaxs_path():
     np.testing.assert_array_equal(ours(x), flax_norm(x))
 
 
+@pytest.mark.parametrize("options", [{"dtype": jnp.complex64}, {"reduction_axes": ()}], ids=str)
+def test_complex_results_and_no_axes_take_flaxs_path(options):
+    x = jnp.asarray(normal(0, (3, 8)))
+    flax_norm, ours = both(8, **options)
+    np.testing.assert_array_equal(ours(x), flax_norm(x), strict=True)
+
+
 def test_a_small_model_trains_to_the_same_loss():
     x, target = normal(0, (32, 16)), normal(1, (32, 4))
 

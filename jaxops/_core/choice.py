@@ -57,14 +57,13 @@ def choose(
     kernels: Mapping[Implementation, Kernel],
     operands: Any,
     options: Any,
-    *,
     requested: Implementation | None,
     platform: str,
-    partitions: int,
+    obstacle: str | None,
 ) -> Choice:
     """Picks the first kernel with no objection, else the reference.
 
-    `partitions` is the number of devices over which XLA will still split the call.
+    `obstacle` is a reason why the program around the call can hold no kernel.
     """
     if not kernels:
         return Choice("xla", "there is no kernel for it")
@@ -74,12 +73,7 @@ def choose(
         return Choice("xla", "an operand is empty")
 
     def refusal(kernel: Kernel) -> str | None:
-        if partitions > 1:
-            return (
-                f"XLA splits the call over {partitions} devices, "
-                "and kernels need explicit mesh axes or shard_map"
-            )
-        return kernel.refusal(operands, options, platform)
+        return kernel.refusal(operands, options, platform) or obstacle
 
     if requested is not None:
         if reason := refusal(kernels[requested]):

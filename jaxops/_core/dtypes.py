@@ -69,11 +69,22 @@ def promote(*arrays: Any) -> DType:
 
 def as_float_array(name: str, value: Any, allowed: tuple[DType, ...] = FLOATS + FP8S) -> jax.Array:
     """Converts an argument to an array. Integers and booleans become floats, as in `jnp.mean`."""
+    if value is None:
+        raise TypeError(f"{name} is None; pass an array.")
     array = jnp.asarray(value)
     if jnp.isdtype(array.dtype, ("bool", "integral")):
         return array.astype(jnp.float64 if array.dtype.itemsize == 8 else jnp.float32)
     check_dtype(f"the dtype of {name}", array.dtype, allowed)
     return array
+
+
+def as_numpy(name: str, value: Any) -> np.ndarray:
+    """`np.asarray`, which would drop a mask without a word."""
+    if np.ma.is_masked(value):
+        raise TypeError(
+            f"{name} is a masked array; choose what stands under its mask with .filled."
+        )
+    return np.asarray(value)
 
 
 def check_dtype(name: str, dtype: DTypeLike, allowed: tuple[DType, ...]) -> DType:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.extend import backend, core
+from jax.extend import core
 from jax.interpreters import partial_eval
 
+from jaxops._core.chip import requested_chip
 from jaxops._core.choice import Implementation
+from jaxops._core.equation import Choices, record_choices
 from jaxops._core.primitive import Op
 
 
@@ -36,7 +38,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """Says which implementation each jaxops call in `fn(*args, **kwargs)` gets, and why.
 
     Nothing is run. Arguments that are arrays or `jax.ShapeDtypeStruct`s are traced, and all
-    others stay as they are. A call in a loop counts once.
+    others stay as they are. A call in a loop counts once. On explicit mesh axes the operands are
+    one device's. On automatic ones they are whole, as XLA splits them only when it compiles.
 
     Returns:
       A tuple of calls, each with `.op`, `.operands`, `.implementation` and `.reason`.
@@ -57,32 +60,32 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         return fn(*args, **kwargs)
 
     traced = jax.jit(call).trace(arrays)
-    module = traced.lower().compiler_ir("stablehlo")
-    devices = int(module.operation.attributes["mhlo.num_partitions"])
+    with record_choices() as choices:
+        traced.lower(lowering_platforms=("cuda",) if requested_chip() else None)
     live, _ = partial_eval.dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
-    return Explanation(_calls(live, _platform(list(arrays.values())), devices))
+    return Explanation(_calls(live, choices))
 
 
 def _is_host_scalar(leaf: Any) -> bool:
     return jax.numpy.isscalar(leaf) and not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
-def _platform(arrays: list[Any]) -> str:
-    """The platform that `jit` picks: that of a committed argument, else the default device's."""
-    committed = [array for array in arrays if isinstance(array, jax.Array) and array.committed]
-    device = next(iter(committed[0].devices())) if committed else backend.get_default_device()
-    return next(name for name, client in backend.backends().items() if client is device.client)
-
-
-def _calls(jaxpr: core.Jaxpr, platform: str, devices: int) -> Iterator[Call]:
+def _calls(jaxpr: core.Jaxpr, choices: Choices) -> Iterator[Call]:
     for equation in jaxpr.eqns:
         op = equation.primitive
-        if isinstance(op, Op):
+        if isinstance(op, Op) and op.definition.kernels:
             avals = [variable.aval for variable in equation.invars]
-            named = equation.params["tree"].unflatten(avals)._asdict()
-            operands = ", ".join(
-                f"{name}={aval.str_short()}" for name, aval in named.items() if aval is not None
-            )
-            yield Call(op.name, operands, *op.choose(avals, platform, devices, **equation.params))
+            # A branch for another platform is not lowered.
+            if lowered := choices.get(op.equation(avals, equation.params)):
+                operands, choice = lowered
+                yield Call(op.name, _describe(operands), *choice)
         for inner in core.jaxprs_in_params(equation.params):
-            yield from _calls(inner, platform, devices)
+            yield from _calls(inner, choices)
+
+
+def _describe(operands: Any) -> str:
+    return ", ".join(
+        f"{name}={each.dtype}[{','.join(map(str, each.shape))}]"
+        for name, each in operands._asdict().items()
+        if each is not None
+    )

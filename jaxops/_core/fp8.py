@@ -1,8 +1,6 @@
 """The recipe for block-scaled fp8, and its formulas for the references and the kernels alike."""
 
 import dataclasses
-import operator
-from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +8,10 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxops._core.blocks import Block, block_sizes, check_block  # noqa: F401
 from jaxops._core.dtypes import E8M0, FP8S, DType, check_dtype, narrow
-from jaxops._core.shapes import Shape, ceil_div
+from jaxops._core.shapes import Shape
 
-type Block = Literal["tensor", "row", "column"] | tuple[int, int]
-
-# The rows and columns that share a scale. None is the whole axis.
-_NAMED_BLOCKS = {"tensor": (None, None), "row": (1, None), "column": (None, 1)}
 _MANTISSA_BITS = 23
 
 
@@ -46,43 +41,6 @@ class Fp8:
         object.__setattr__(self, "scale_dtype", scale_dtype)
 
 
-def check_block(block: Any) -> Block:
-    if isinstance(block, str) and block in _NAMED_BLOCKS:
-        return block  # type: ignore[return-value]
-    try:
-        rows, columns = map(operator.index, block)
-    except (TypeError, ValueError):
-        rows = columns = 0
-    if min(rows, columns) < 1:
-        raise ValueError(
-            f"block={block!r} is unknown; use 'tensor', 'row', 'column' or two positive sizes."
-        )
-    return rows, columns
-
-
-def as_matrix_shape(shape: Shape) -> Shape:
-    """A vector counts as one row."""
-    return (1,) * (2 - len(shape)) + shape
-
-
-def block_sizes(block: Block, shape: Shape) -> tuple[int, int]:
-    """The rows and columns of a whole block of an array of this shape."""
-    sizes = _NAMED_BLOCKS[block] if isinstance(block, str) else block
-    rows, columns = (
-        max(1, min(size or extent, extent))
-        for size, extent in zip(sizes, as_matrix_shape(shape)[-2:], strict=True)
-    )
-    return rows, columns
-
-
-def scale_shape(block: Block, shape: Shape) -> Shape:
-    """One entry for each block of each matrix."""
-    matrix = as_matrix_shape(shape)
-    sizes = _NAMED_BLOCKS[block] if isinstance(block, str) else block
-    grid = (ceil_div(n, size) if size else 1 for n, size in zip(matrix[-2:], sizes, strict=True))
-    return (*matrix[:-2], *grid)[len(matrix) - len(shape) :]
-
-
 def row_group(block: Block, shape: Shape) -> int | None:
     """The elements that share a scale, if a kernel that holds a row can find the scale itself."""
     if block == "row":
@@ -107,7 +65,8 @@ def scale_for(largest_size: jax.Array, recipe: Fp8) -> jax.Array:
         scale = lax.bitcast_convert_type(scale_bits, jnp.float32)
     else:
         scale = jnp.maximum(largest_size * float(1 / largest), 2.0**-126)
-    return jnp.where(largest_size == 0, 1.0, scale)
+    # On a CPU, XLA would also find a subnormal equal to zero.
+    return jnp.where(lax.bitcast_convert_type(largest_size, jnp.int32) == 0, 1.0, scale)
 
 
 def pack_scale(scale: jax.Array, recipe: Fp8) -> jax.Array:
@@ -133,11 +92,3 @@ def unpack_scale(scale: jax.Array) -> jax.Array:
 def encode(value: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The bytes of the nearest fp8 values."""
     return lax.bitcast_convert_type(narrow(value, dtype), jnp.uint8)
-
-
-def spread_scale(scale: jax.Array, block: Block, shape: Shape) -> jax.Array:
-    """Repeats each block's scale until the scales broadcast against an array of `shape`."""
-    for axis, size in zip((-1, -2)[: len(shape)], block_sizes(block, shape)[::-1], strict=False):
-        if scale.shape[axis] not in (1, shape[axis]):
-            scale = lax.slice_in_dim(jnp.repeat(scale, size, axis), 0, shape[axis], axis=axis)
-    return scale

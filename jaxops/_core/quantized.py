@@ -1,6 +1,8 @@
 """An fp8 array with its scales."""
 
+import dataclasses
 import functools
+import json
 import math
 from typing import Any
 
@@ -8,25 +10,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._core import fp8
-from jaxops._core.dtypes import E8M0, FP8S, KERNEL_FLOATS, DType, check_dtype, narrow, widen
-from jaxops._core.shapes import Shape
+from jaxops._core import blocks, dequantize
+from jaxops._core.blocks import Block
+from jaxops._core.dtypes import E8M0, FP8S, KERNEL_FLOATS, DType, as_numpy, check_dtype
+from jaxops._core.gradient_guard import derived_from
+from jaxops._core.shapes import Shape, with_rank
+from jaxops._core.sharding import explicit
+from jaxops._core.sharding.axes import Labelling
 
 
-@jax.custom_jvp
-def refuse_gradient(value: Any) -> Any:
-    return value
+@dataclasses.dataclass(frozen=True)
+class _OfOneVector:
+    """The block of a vector or a scalar. When `vmap` stacks these, each keeps its own scales."""
 
+    block: Block
+    rank: int
 
-@functools.partial(refuse_gradient.defjvp, symbolic_zeros=True)
-def _raise_on_gradient(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "Quantisation, and the values and scales of a Quantized, have no gradient. "
-        "Put jax.lax.stop_gradient on what is quantised, or keep it out of the differentiated "
-        "arguments."
-    )
+    def at_rank(self, rank: int) -> Block:
+        if rank <= self.rank:
+            return self.block
+        return blocks.within_a_row(self.block) if self.rank else (1, 1)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -51,19 +57,21 @@ class Quantized:
     __slots__ = ("_block", "_codes", "_dtype", "_packed_scale")
     _codes: Any
     _packed_scale: Any
-    _block: fp8.Block
+    _block: Block | _OfOneVector
     _dtype: DType
 
-    def __init__(self, values: ArrayLike, scale: ArrayLike, block: fp8.Block) -> None:
-        values = values if isinstance(values, jax.Array) else np.asarray(values)
-        self._dtype = check_dtype("the dtype of values", values.dtype, FP8S)
-        self._block = fp8.check_block(block)
-        self._packed_scale = fit_scale(scale, self._block, values.shape)
-        self._codes = _as_bytes(values)
+    def __init__(self, values: ArrayLike, scale: ArrayLike, block: Block) -> None:
+        values = values if isinstance(values, jax.Array) else as_numpy("values", values)
+        dtype = check_dtype("the dtype of values", values.dtype, FP8S)
+        block = blocks.check_block(block)
+        packed_scale = fit_scale(scale, block, values.shape)
+        if isinstance(values, jax.core.Tracer):
+            packed_scale = derived_from(packed_scale, values)
+        self._set(*_tidy(_as_bytes(values), packed_scale, block), dtype)
 
     @property
     def values(self) -> jax.Array:
-        return lax.bitcast_convert_type(self._codes, self._dtype)
+        return derived_from(lax.bitcast_convert_type(self._codes, self._dtype), self._packed_scale)
 
     @property
     def scale(self) -> jax.Array:
@@ -71,8 +79,9 @@ class Quantized:
         return lax.bitcast_convert_type(scale, E8M0) if scale.dtype == jnp.uint8 else scale
 
     @property
-    def block(self) -> fp8.Block:
-        return self._block
+    def block(self) -> Block:
+        block = self._block
+        return block.at_rank(self.ndim) if isinstance(block, _OfOneVector) else block
 
     @property
     def dtype(self) -> DType:
@@ -86,29 +95,55 @@ class Quantized:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def at(self) -> "_Indexer":
+        """`q.at[index].get(out_sharding=...)` is `q[index]`, with a sharding for the result."""
+        return _Indexer(self)
+
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """`values * scale`, computed in float32 or wider and rounded to `dtype`."""
         return _dequantize(self, jnp.dtype(dtype))
 
+    def shardings(self, sharding: NamedSharding | jax.P) -> "Quantized":
+        """The sharding of each leaf, for values that are to have `sharding`.
+
+        Pass the result to `jax.device_put`, `jit` or `shard_map`, in the place of one sharding.
+        The scales are split with the values, except along an axis where shards would cut a block.
+        A `PartitionSpec` needs a `jax.set_mesh` around the call.
+        """
+        is_named = isinstance(sharding, NamedSharding)
+        mesh = (
+            sharding.mesh
+            if isinstance(sharding, NamedSharding)
+            else jax.sharding.get_abstract_mesh()
+        )
+        spec = sharding.spec if isinstance(sharding, NamedSharding) else sharding
+        if not isinstance(spec, jax.P) or len(spec) > self.ndim or mesh.empty:
+            raise ValueError(
+                f"sharding={sharding!r} must be a NamedSharding, or a PartitionSpec under "
+                f"jax.set_mesh, for the shape {self.shape}."
+            )
+        leaves = (self._codes, self._packed_scale)
+        operands = dequantize.Operands._make(
+            jax.ShapeDtypeStruct(blocks.as_matrix_shape(leaf.shape), leaf.dtype) for leaf in leaves
+        )
+        axes = dequantize.axes(operands, dequantize.Options(self.block, self.dtype, self.dtype))
+        labelling = Labelling(axes, operands, operands[:1])
+        parts = zip(range(-self.ndim, 0), spec, strict=False)
+        split: Any = {label: tuple(jax.tree.leaves(part)) for label, part in parts if part}
+        grid = labelling.specs(labelling.inputs, split, mesh.shape)[1]
+        scale_spec = jax.P(*grid[len(grid) - self.ndim :])
+        scale_sharding = sharding.update(spec=scale_spec) if is_named else scale_spec
+        return self.tree_unflatten(self.tree_flatten()[1], (sharding, scale_sharding))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A Quantized becomes a NumPy array only by a copy.")
+        return np.array(self.dequantize(), dtype, copy=copy)
+
     def __getitem__(self, index: Any) -> "Quantized":
         """Indexes all axes but the last, with integers, slices or integer arrays."""
-        codes, scale = unpack(self)
-        entries = index if isinstance(index, tuple) else (index,)
-        if len(entries) >= self.ndim or any(each is None or each is ... for each in entries):
-            raise IndexError(
-                f"A Quantized of shape {self.shape} takes at most {self.ndim - 1} indices, without "
-                f"None or an ellipsis, and got {index!r}. For others, index its dequantize()."
-            )
-        depth, block = len(entries), self._block
-        places = np.arange(math.prod(scale.shape[:depth])).reshape(scale.shape[:depth])
-        if depth == self.ndim - 1:
-            rows, columns = fp8.block_sizes(block, self.shape)
-            places = places[..., np.arange(self.shape[-2]) // rows]
-            block = "row" if block in ("tensor", "row") else (1, columns)
-        picked = jnp.broadcast_to(places, self.shape[:depth])[index]
-        return pack(
-            codes[index], scale.reshape(-1, *scale.shape[depth:])[picked], block, self.dtype
-        )
+        return self.at[index].get()
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -117,8 +152,10 @@ class Quantized:
         return (self[position] for position in range(len(self)))
 
     def __repr__(self) -> str:
-        shape, scales = (getattr(leaf, "shape", leaf) for leaf in (self._codes, self._packed_scale))
-        return f"Quantized({self.dtype}, shape={shape}, block={self.block!r}, scale shape={scales})"
+        if not hasattr(self._codes, "shape"):
+            return f"Quantized({self.dtype}, values={self._codes!r}, scale={self._packed_scale!r})"
+        described = f"{self.dtype}, shape={self.shape}, block={self.block!r}"
+        return f"Quantized({described}, scale shape={self._packed_scale.shape})"
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         key = jax.tree_util.GetAttrKey
@@ -130,14 +167,97 @@ class Quantized:
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Quantized":
-        return pack(*leaves, *static)
+        quantized = object.__new__(cls)
+        quantized._set(*leaves, *static)
+        return quantized
+
+    def _set(self, codes: Any, packed_scale: Any, block: Any, dtype: DType) -> None:
+        self._codes, self._packed_scale, self._block, self._dtype = (
+            codes,
+            packed_scale,
+            block,
+            dtype,
+        )
 
 
-def pack(codes: Any, packed_scale: Any, block: fp8.Block, dtype: DTypeLike) -> Quantized:
-    quantized = object.__new__(Quantized)
-    quantized._codes, quantized._packed_scale = codes, packed_scale
-    quantized._block, quantized._dtype = block, jnp.dtype(dtype)
-    return quantized
+@dataclasses.dataclass(frozen=True)
+class _Indexer:
+    quantized: Quantized
+    index: Any = None
+
+    def __getitem__(self, index: Any) -> "_Indexer":
+        return _Indexer(self.quantized, index)
+
+    def get(self, *, out_sharding: NamedSharding | jax.P | None = None) -> Quantized:
+        quantized = self.quantized
+        entries = self.index if isinstance(self.index, tuple) else (self.index,)
+        if len(entries) >= quantized.ndim or any(each is None or each is ... for each in entries):
+            raise IndexError(
+                f"A Quantized of shape {quantized.shape} takes at most {quantized.ndim - 1} "
+                f"indices, without None or an ellipsis, and got {self.index!r}. For others, index "
+                "its dequantize()."
+            )
+        codes, scale = unpack(quantized)
+        block, rows = quantized.block, 1
+        if len(entries) == quantized.ndim - 1:
+            block, rows = blocks.within_a_row(block), blocks.block_sizes(block, codes.shape)[0]
+        sharding = out_sharding or _sharding_of_rows(codes, entries)
+        picked = codes.at[entries].get(out_sharding=sharding)
+        # The scales are sharded as the values are, except along the axes of a block.
+        block_rank = 1 if block == blocks.within_a_row(block) else 2
+        places = _places(scale.shape[: len(entries)], codes.shape[: len(entries)], rows)
+        picked_rank = picked.ndim - codes.ndim + len(entries)
+        places = places.at[entries].get(out_sharding=_leading_sharding(picked, picked_rank))
+        picked_scale = scale.at[jnp.unravel_index(places, scale.shape[: len(entries)])].get(
+            out_sharding=_leading_sharding(picked, picked.ndim - block_rank)
+        )
+        return pack(picked, picked_scale, block, quantized.dtype)
+
+
+def _sharding_of_rows(codes: jax.Array, entries: tuple[Any, ...]) -> NamedSharding | None:
+    """The rows that one array picks are sharded as it is, and their own axes as they were."""
+    if len(entries) != 1 or not isinstance(entries[0], jax.Array | np.ndarray):
+        return None
+    index, table = jax.typeof(entries[0]), jax.typeof(codes)
+    mesh = explicit.mesh_of([index, table])
+    if not mesh.explicit_axes or index.dtype == bool:
+        return None
+    leading = explicit.spec_of(index)
+    taken = set(jax.tree.leaves(leading))
+    trailing = [tuple(a for a in axes if a not in taken) for axes in explicit.spec_of(table)[1:]]
+    return NamedSharding(mesh, jax.P(*leading, *trailing))
+
+
+def _places(grid: Shape, shape: Shape, rows: int) -> jax.Array:
+    """Where in `grid` each entry of `shape` has its scales. Along the last axis, `rows` share."""
+    places = jnp.arange(math.prod(grid)).reshape(grid)
+    return jnp.broadcast_to(jnp.take(places, jnp.arange(shape[-1]) // rows, -1, mode="clip"), shape)
+
+
+def _leading_sharding(array: jax.Array, rank: int) -> NamedSharding | None:
+    """The explicit sharding of the first `rank` axes, if the array has any."""
+    sharding = jax.typeof(array).sharding
+    spec = jax.P(*sharding.spec.partitions[:rank])
+    return sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
+
+
+def pack(codes: jax.Array, packed_scale: jax.Array, block: Block, dtype: DTypeLike) -> Quantized:
+    codes, packed_scale, static = _tidy(codes, packed_scale, block)
+    return Quantized.tree_unflatten((static, jnp.dtype(dtype)), (codes, packed_scale))
+
+
+def _tidy(codes: jax.Array, scale: jax.Array, block: Block) -> tuple[jax.Array, jax.Array, Any]:
+    """Fits the leaves and the block for `vmap` and `scan`, which add or remove leading axes."""
+    if scale.shape[:-2] != codes.shape[:-2]:
+        scale = _for_each_matrix(scale, codes)
+    stacks_as_it_is = codes.ndim > 1 or (codes.ndim == 1 and block == blocks.within_a_row(block))
+    return codes, scale, block if stacks_as_it_is else _OfOneVector(block, codes.ndim)
+
+
+@jax.jit
+def _for_each_matrix(scale: jax.Array, codes: jax.Array) -> jax.Array:
+    shape = (*codes.shape[:-2], *scale.shape[-2:])
+    return jnp.broadcast_to(scale, shape, out_sharding=_leading_sharding(codes, codes.ndim - 2))
 
 
 def unpack(quantized: Quantized) -> tuple[jax.Array, jax.Array]:
@@ -155,17 +275,17 @@ def as_plain(value: Any) -> Any:
     return value.dequantize() if isinstance(value, Quantized) else value
 
 
-def fit_scale(scale: Any, block: fp8.Block, shape: Shape) -> jax.Array:
+def fit_scale(scale: Any, block: Block, shape: Shape) -> jax.Array:
     """Gives scales, as a checkpoint stores them, the form that operands have."""
     if not isinstance(scale, jax.Array):
-        scale = jnp.asarray(scale) if isinstance(scale, list | tuple) else np.asarray(scale)
+        scale = jnp.asarray(scale) if isinstance(scale, list | tuple) else as_numpy("scale", scale)
     if scale.dtype == E8M0:
-        scale = _as_bytes(scale)
+        scale = derived_from(_as_bytes(scale), scale)
     elif scale.dtype not in (*KERNEL_FLOATS, jnp.uint8):
         if not jnp.isdtype(scale.dtype, ("real floating", "signed integer")):
             raise TypeError(f"scale is {scale.dtype}; use a float dtype, or uint8 for e8m0.")
         scale = scale.astype(jnp.float32)
-    expected = fp8.scale_shape(block, shape)
+    expected = blocks.scale_shape(block, shape)
     whole_axes = {"tensor": (-2, -1), "row": (-1,), "column": (-2,)}.get(block, ())  # type: ignore[arg-type]
     without_whole = tuple(
         expected[axis] for axis in range(-len(shape), 0) if axis not in whole_axes
@@ -177,8 +297,8 @@ def fit_scale(scale: Any, block: fp8.Block, shape: Shape) -> jax.Array:
     return _check_grid(jnp.asarray(scale), block, shape)
 
 
-def _check_grid(scale: jax.Array, block: fp8.Block, shape: Shape) -> jax.Array:
-    expected = fp8.scale_shape(block, shape)
+def _check_grid(scale: jax.Array, block: Block, shape: Shape) -> jax.Array:
+    expected = blocks.scale_shape(block, shape)
     fits = len(expected) == scale.ndim and scale.shape[-2:] == expected[-2:]
     if not fits or any(
         size not in (1, full) for size, full in zip(scale.shape, expected, strict=True)
@@ -187,23 +307,42 @@ def _check_grid(scale: jax.Array, block: fp8.Block, shape: Shape) -> jax.Array:
             f"scale has shape {scale.shape}, but values of shape {shape} with block={block!r} "
             f"need the shape {expected}. Check the block, and that no index splits one."
         )
-    return refuse_gradient(scale) if isinstance(scale, jax.core.Tracer) else scale
+    return scale
 
 
 def _as_bytes(array: Any) -> jax.Array:
     if isinstance(array, np.ndarray):
         return jnp.asarray(array.view(np.uint8))
-    return lax.bitcast_convert_type(refuse_gradient(array), jnp.uint8)
-
-
-def dequantize(
-    codes: jax.Array, scale: jax.Array, block: fp8.Block, code_type: DType, dtype: DType
-) -> jax.Array:
-    values = widen(lax.bitcast_convert_type(codes, code_type), dtype)
-    return values * fp8.spread_scale(fp8.unpack_scale(scale).astype(dtype), block, codes.shape)
+    return lax.bitcast_convert_type(array, jnp.uint8)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(quantized: Quantized, dtype: DType) -> jax.Array:
-    wide = jnp.dtype(dtype if dtype.itemsize > 4 else jnp.float32)
-    return narrow(dequantize(*unpack(quantized), quantized.block, quantized.dtype, wide), dtype)
+    rank = max(2, quantized.ndim)
+    operands = dequantize.Operands._make(with_rank(leaf, rank) for leaf in unpack(quantized))
+    options = dequantize.Options(
+        quantized.block, quantized.dtype, jax.dtypes.canonicalize_dtype(dtype)
+    )
+    return dequantize.dequantize_p(operands, options, None)[0].reshape(quantized.shape)
+
+
+def _serialize(static: tuple[Block | _OfOneVector, DType]) -> bytes:
+    block, dtype = static
+    fields = dataclasses.asdict(block) if isinstance(block, _OfOneVector) else {"block": block}
+    return json.dumps(fields | {"dtype": dtype.name}).encode()
+
+
+def _deserialize(text: bytes) -> tuple[Block | _OfOneVector, DType]:
+    fields = json.loads(text)
+    block = blocks.check_block(fields["block"])
+    return _OfOneVector(block, fields["rank"]) if "rank" in fields else block, jnp.dtype(
+        fields["dtype"]
+    )
+
+
+jax.export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="jaxops.Quantized",
+    serialize_auxdata=_serialize,
+    deserialize_auxdata=_deserialize,
+)

@@ -34,6 +34,11 @@ def is_static(shape: Shape) -> bool:
     return not any(map(jax.export.is_symbolic_dim, shape))
 
 
+def is_at_most(size: int, limit: int) -> bool:
+    """A symbolic size may be any number, so it is not."""
+    return is_static((size, limit)) and size <= limit
+
+
 def with_rank(array: jax.Array, rank: int) -> jax.Array:
     return jnp.expand_dims(array, range(rank - array.ndim))
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxops._core.quantized import Quantized
 from jaxops.testing._ulp import Array, align, aligned_error
 
 _CHUNK_ELEMENTS = 2**16
@@ -70,7 +71,10 @@ class UlpReport:
 
 
 def ulp_report(
-    actual: ArrayLike, reference: ArrayLike, *, magnitude: ArrayLike | None = None
+    actual: ArrayLike | Quantized,
+    reference: ArrayLike | Quantized,
+    *,
+    magnitude: ArrayLike | None = None,
 ) -> UlpReport:
     """Summarises `ulp_error`, in memory that does not grow with the arrays.
 
@@ -93,9 +97,9 @@ def assert_max_ulp(actual: Any, reference: Any, max_ulp: float, *, magnitude: An
     """
     if not max_ulp >= 0:
         raise ValueError(f"max_ulp={max_ulp} must be zero or more.")
-    leaves, tree = jax.tree.flatten_with_path(actual)
+    leaves, tree = jax.tree.flatten_with_path(actual, _is_quantized)
     references = tree.flatten_up_to(reference)
-    is_shared = magnitude is None or jax.tree_util.all_leaves([magnitude])
+    is_shared = magnitude is None or jax.tree_util.all_leaves([magnitude], _is_quantized)
     magnitudes = [magnitude] * len(leaves) if is_shared else tree.flatten_up_to(magnitude)
     failures = []
     for (path, leaf), truth, size in zip(leaves, references, magnitudes, strict=True):
@@ -111,21 +115,32 @@ def assert_max_ulp(actual: Any, reference: Any, max_ulp: float, *, magnitude: An
         raise AssertionError("\n".join(failures))
 
 
+def _is_quantized(node: Any) -> bool:
+    return isinstance(node, Quantized)
+
+
 def _chunks(actual: Any, reference: Any, magnitude: Any) -> Iterator[tuple[UlpReport, Array]]:
     arrays = align(actual, reference, magnitude)
-    flats = [array.reshape(-1) if array.flags.c_contiguous else array.flat for array in arrays]
-    for start in range(0, arrays[0].size, _CHUNK_ELEMENTS):
-        parts = [flat[start : start + _CHUNK_ELEMENTS] for flat in flats]
-        errors = aligned_error(*parts)
+    shape, size = arrays["actual"].shape, arrays["actual"].size
+    flats = {
+        name: array.reshape(-1) if array.flags.c_contiguous else array.flat
+        for name, array in arrays.items()
+    }
+    for start in range(0, size, _CHUNK_ELEMENTS):
+        parts = {name: flat[start : start + _CHUNK_ELEMENTS] for name, flat in flats.items()}
+        errors = aligned_error(**parts)
         worst = int(errors.argmax())
+        worst_actual = parts["actual"][worst].item()
+        if "scale" in parts:
+            worst_actual *= parts["scale"][worst].item()
         counts = np.bincount(np.searchsorted(_BIN_EDGES, errors), minlength=len(_BIN_EDGES))
         report = UlpReport(
             count=errors.size,
             max=float(errors[worst]),
             total=float(errors.sum()),
-            worst_index=tuple(map(int, np.unravel_index(start + worst, arrays[0].shape))),
-            worst_actual=parts[0][worst].item(),
-            worst_reference=parts[1][worst].item(),
+            worst_index=tuple(map(int, np.unravel_index(start + worst, shape))),
+            worst_actual=worst_actual,
+            worst_reference=parts["reference"][worst].item(),
             histogram=dict(zip(_BIN_EDGES, counts.tolist(), strict=True)),
         )
         yield report, errors

@@ -8,11 +8,18 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
+from jaxops._core import blocks
+from jaxops._core.dtypes import as_numpy
+from jaxops._core.quantized import Quantized
+
 type Array = NDArray[Any]
 
 
 def ulp_error(
-    actual: ArrayLike, reference: ArrayLike, *, magnitude: ArrayLike | None = None
+    actual: ArrayLike | Quantized,
+    reference: ArrayLike | Quantized,
+    *,
+    magnitude: ArrayLike | None = None,
 ) -> NDArray[np.float64]:
     """How far each element of `actual` is from `reference`, in gaps of `actual`'s dtype.
 
@@ -22,7 +29,8 @@ def ulp_error(
     complex number scores its worse part, in gaps of the reference's modulus.
 
     Args:
-      actual: Floats of any width, complex numbers or integers.
+      actual: Floats of any width, complex numbers or integers. The gaps of a `Quantized` are
+        those of its values, times their scales.
       reference: The true values, usually float64. They broadcast to the shape of `actual`.
       magnitude: Takes the gap at this size instead, which suits sums that cancel.
 
@@ -30,15 +38,17 @@ def ulp_error(
       >>> jaxops.testing.ulp_error(jnp.bfloat16([1.0078125, 1.0]), np.array([1.0, 1.001953125]))
       array([1.  , 0.25])
     """
-    return aligned_error(*align(actual, reference, magnitude))
+    return aligned_error(**align(actual, reference, magnitude))
 
 
-def align(actual: Any, reference: Any, magnitude: Any) -> list[Array]:
-    """NumPy views of one shape: of `actual`, of `reference`, and of `magnitude` if there is one."""
-    named = {"actual": actual, "reference": reference}
+def align(actual: Any, reference: Any, magnitude: Any) -> dict[str, Array]:
+    """The arguments of `aligned_error`, as NumPy views of one shape."""
+    named = {"actual": actual, "reference": _exact(reference)}
     if magnitude is not None:
-        named["magnitude"] = magnitude
-    arrays = {name: np.asarray(value) for name, value in named.items()}
+        named["magnitude"] = _exact(magnitude)
+    if isinstance(actual, Quantized):
+        named |= {"actual": actual.values, "scale": _scale_of_each(actual)}
+    arrays = {name: as_numpy(name, value) for name, value in named.items()}
     shape = arrays["actual"].shape
     for name, array in arrays.items():
         if not jnp.issubdtype(array.dtype, jnp.number) and array.dtype != bool:
@@ -50,11 +60,38 @@ def align(actual: Any, reference: Any, magnitude: Any) -> list[Array]:
         raise TypeError(
             f"reference is complex and actual is {arrays['actual'].dtype}; pass its .real."
         )
-    return [np.broadcast_to(array, shape) for array in arrays.values()]
+    return {name: np.broadcast_to(array, shape) for name, array in arrays.items()}
 
 
-@np.errstate(invalid="ignore", over="ignore")
-def aligned_error(actual: Array, reference: Array, magnitude: Array | None = None) -> Array:
+def _scale_of_each(quantized: Quantized) -> Array:
+    scale, shape = np.asarray(quantized.scale), quantized.shape
+    for axis, size in zip((-1, -2), blocks.block_sizes(quantized.block, shape)[::-1], strict=True):
+        if -axis <= len(shape) and scale.shape[axis] > 1:
+            scale = scale.take(np.arange(shape[axis]) // size, axis)
+    return scale
+
+
+@np.errstate(invalid="ignore")
+def _exact(value: Any) -> Any:
+    if not isinstance(value, Quantized):
+        return value
+    return _widen(np.asarray(value.values)) * _widen(_scale_of_each(value))
+
+
+@np.errstate(invalid="ignore", over="ignore", divide="ignore")
+def aligned_error(
+    actual: Array, reference: Array, magnitude: Array | None = None, scale: Array | None = None
+) -> Array:
+    """With a `scale`, `actual` stands for its product with it."""
+    if scale is not None:
+        scale, reference = _widen(scale), _widen(reference)
+        value = _widen(actual) * scale
+        error = aligned_error(
+            actual, reference / scale, None if magnitude is None else magnitude / scale
+        )
+        # A scale that is zero, infinite or NaN gives no gap to measure in.
+        is_same = (value == reference) | (np.isnan(value) & np.isnan(reference))
+        return np.where(is_same, 0, np.where(np.isfinite(scale) & (scale != 0), error, np.inf))
     if not jnp.issubdtype(actual.dtype, jnp.inexact):
         return _integer_error(actual, reference)
     limits = ml_dtypes.finfo(actual.dtype)

@@ -81,6 +81,12 @@ def test_ops_check_a_grid_that_was_cut():
         jax.tree.map(lambda leaf: leaf.astype("bfloat16"), q).dequantize()
 
 
+def test_numpy_gets_the_values():
+    q = jaxops.quantize(normal(0, (4, 8)))
+    np.testing.assert_array_equal(np.asarray(q), oracle.exact(q).astype("float32"), strict=True)
+    assert np.asarray(q, np.float64).dtype == np.float64
+
+
 def test_gradients_for_the_leaves_are_refused():
     q = jaxops.quantize(normal(0, (4, 8)))
     with pytest.raises(TypeError, match="stop_gradient"):

@@ -1,6 +1,7 @@
 """On four CPU devices, and in two processes."""
 
 import functools
+import math
 import os
 import re
 import socket
@@ -17,7 +18,7 @@ import jaxops
 from jaxops import Fp8
 from tests import oracle
 from tests.ops.test_rms_norm_gradients import gradients
-from tests.support import normal
+from tests.support import assert_same_bits, normal
 
 X, DY, WEIGHT = (
     normal(0, (8, 64), "bfloat16"),
@@ -26,9 +27,16 @@ X, DY, WEIGHT = (
 )
 
 
-def placer(kind):
-    mesh = jax.make_mesh((2, 2), ("i", "j"), (kind, kind), devices=jax.devices("cpu")[:4])
-    return lambda array, *spec: jax.device_put(array, NamedSharding(mesh, P(*spec)))
+def placer(kind, other_kind=None, sizes=(2, 2)):
+    devices = jax.devices("cpu")[: math.prod(sizes)]
+    mesh = jax.make_mesh(sizes, ("i", "j"), (kind, other_kind or kind), devices=devices)
+
+    def place(array, *spec):
+        sharding = NamedSharding(mesh, P(*spec))
+        is_quantized = isinstance(array, jaxops.Quantized)
+        return jax.device_put(array, array.shardings(sharding) if is_quantized else sharding)
+
+    return place
 
 
 @pytest.fixture(params=[AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
@@ -53,15 +61,83 @@ def test_sharded_rows_need_only_the_weight_gradients_all_reduce(place):
     assert collectives == ["all-reduce"]
 
 
-@pytest.mark.parametrize(("kind", "expected"), [(AxisType.Explicit, "ffi"), (AxisType.Auto, "xla")])
-def test_kernels_run_on_explicit_axes(kind, expected):
-    (call,) = jaxops.explain(jaxops.rms_norm, placer(kind)(X, "i"), WEIGHT)
-    assert call.implementation == expected
+def kernels_in(fn, *args):
+    text = jax.jit(fn).lower(*args).compile().as_text()
+    return re.findall(r'custom_call_target="jaxops_(\w+)"', text)
 
 
-def test_a_forced_kernel_refuses_automatic_axes():
-    with pytest.raises(ValueError, match="explicit mesh axes or shard_map"):
-        jaxops.rms_norm(placer(AxisType.Auto)(X, "i"), implementation="ffi")
+@pytest.mark.parametrize("spec", [(), ("i",)], ids=str)
+@pytest.mark.parametrize("requested", [None, "ffi"])
+def test_kernels_run_on_any_axes(place, spec, requested):
+    def program(x, weight):
+        options = {"implementation": requested}
+        q = jaxops.quantize(x, **options)
+        products = jaxops.gemv(q, weight, **options), jaxops.gemv(x, weight, **options)
+        return products, gradients(x, weight, x, **options), jaxops.allclose(x, -x, **options)
+
+    arguments = place(X, *spec), place(WEIGHT)
+    assert {call.implementation for call in jaxops.explain(program, *arguments)} == {"ffi"}
+    assert set(kernels_in(program, *arguments)) == {
+        "rms_norm",
+        "rms_norm_backward",
+        "gemv",
+        "allclose",
+    }
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
+def test_a_mesh_of_one_device(kind):
+    x = placer(kind, sizes=(1, 1))(X, "i")
+    assert jaxops.allclose(x, x)
+    oracle.check_rms_norm(np.asarray(jaxops.rms_norm(x, WEIGHT)), X, WEIGHT)
+    oracle.check_gemv(np.asarray(jaxops.gemv(x, WEIGHT)), X, WEIGHT)
+    oracle.check_quantized(jax.device_get(jaxops.quantize(x)), X, Fp8())
+
+
+def test_inside_a_shard_map_over_some_axes(place):
+    x, weight = place(X, "i"), place(WEIGHT)
+
+    def program(x, weight, dy):
+        specs = {"in_specs": (P("i"), P()), "out_specs": P("i")}
+        norm = jax.shard_map(jaxops.rms_norm, mesh=x_mesh, axis_names={"i"}, **specs)
+        return jax.vjp(norm, x, weight)[1](dy)
+
+    x_mesh = x.sharding.mesh
+    (dx, dweight), collectives = run_sharded(program, x, weight, place(DY, "i"))
+    oracle.check_rms_norm_gradients(X, WEIGHT, DY, dx=[dx], dweight=dweight)
+    assert collectives == ["all-reduce"]
+    assert kernels_in(program, x, weight, x) == ["rms_norm_backward"]
+
+
+def test_a_contraction_that_shard_map_leaves_to_the_other_axis(place):
+    a, x = place(normal(0, (64, 64)), None, "j"), place(X, "i", "j")
+    product = jax.shard_map(
+        jaxops.gemv,
+        mesh=x.sharding.mesh,
+        in_specs=(P(), P("i")),
+        out_specs=P("i"),
+        axis_names={"i"},
+    )
+    result, collectives = run_sharded(product, a, x)
+    oracle.check_gemv(result, a, X)
+    assert (collectives, kernels_in(product, a, x)) == (["all-reduce"], ["gemv"])
+
+
+def test_vmap_on_a_mixed_mesh():
+    x = placer(AxisType.Explicit, AxisType.Auto)(X.reshape(2, 4, 64), "i", "j")
+    y, collectives = run_sharded(jax.vmap(jaxops.rms_norm), x)
+    oracle.check_rms_norm(y.reshape(X.shape), X)
+    assert (collectives, kernels_in(jax.vmap(jaxops.rms_norm), x)) == ([], ["rms_norm"])
+
+
+def test_shards_over_parts_of_a_mesh_axis():
+    def program(x, a):
+        return jaxops.gemv(a, x.reshape(2, 4, 64).swapaxes(0, 1))
+
+    place, a = placer(AxisType.Auto, sizes=(4, 1)), normal(0, (16, 64), "bfloat16")
+    result, collectives = run_sharded(program, place(X, "i"), place(a))
+    oracle.check_gemv(result, a, X.reshape(2, 4, 64).swapaxes(0, 1))
+    assert "all-reduce" not in collectives
 
 
 def test_inside_shard_map(place):
@@ -87,15 +163,46 @@ def test_a_sharded_normalised_axis(place):
     oracle.check_rms_norm(np.asarray(y), np.asarray(total), WEIGHT)
 
 
+def test_a_sharded_normalised_axis_exchanges_only_sums(place):
+    x, dy, weight = place(X, None, "j"), place(DY, None, "j"), place(WEIGHT, "j")
+    assert run_sharded(jaxops.rms_norm, x, weight)[1] == ["all-reduce"]
+    as_given = jax.jit(gradients, out_shardings=(x.sharding, weight.sharding, None))
+    (dx, dweight, _), collectives = run_sharded(as_given, x, weight, dy)
+    oracle.check_rms_norm_gradients(X, WEIGHT, DY, dx=[dx], dweight=dweight)
+    assert set(collectives) == {"all-reduce"}
+
+
+def test_a_forced_kernel_gathers_a_normalised_axis(place):
+    norm = functools.partial(jaxops.rms_norm, implementation="ffi")
+    x = place(X, None, "j")
+    oracle.check_rms_norm(run_sharded(norm, x)[0], X)
+    assert kernels_in(norm, x) == ["rms_norm"]
+
+
+def test_a_sharded_weight_is_gathered_and_the_rows_stay_whole(place):
+    arguments = place(X, "i"), place(WEIGHT, "j")
+    y, collectives = run_sharded(jaxops.rms_norm, *arguments)
+    oracle.check_rms_norm(y, X, WEIGHT)
+    assert (collectives, kernels_in(jaxops.rms_norm, *arguments)) == (["all-gather"], ["rms_norm"])
+
+
 def test_uneven_shards():
     place = placer(AxisType.Auto)
     rows = NamedSharding(place(X).sharding.mesh, P(("i", "j")))
 
     def program(x, weight, dy):
-        return gradients(jax.lax.with_sharding_constraint(x, rows), weight, dy)
+        x, dy = jax.lax.with_sharding_constraint((x + 1, dy + 1), rows)
+        products = jaxops.gemv(x, weight), jaxops.gemv(x, dy[:, 0], trans="T")
+        verdict = jaxops.allclose(x, jax.lax.with_sharding_constraint(x * 2, rows) / 2)
+        return (x, dy), jaxops.rms_norm(x), gradients(x, weight, dy), products, verdict
 
-    (dx, dweight, _), _ = run_sharded(program, place(X[:7]), place(WEIGHT), place(DY[:7]))
-    oracle.check_rms_norm_gradients(X[:7], WEIGHT, DY[:7], dx=[dx], dweight=dweight)
+    arguments = (place(each.astype("float32")) for each in (X[:7], WEIGHT, DY[:7]))
+    ((x, dy), y, (dx, dweight, _), products, verdict), _ = run_sharded(program, *arguments)
+    oracle.check_rms_norm(y, x)
+    oracle.check_rms_norm_gradients(x, WEIGHT, dy, dx=[dx], dweight=dweight)
+    oracle.check_gemv(products[0], x, WEIGHT)
+    oracle.check_gemv(products[1], x, dy[:, 0], trans="T")
+    assert verdict
 
 
 def test_vmap_over_a_sharded_axis(place):
@@ -131,31 +238,97 @@ def test_gemv_gradients(place, spec):
     np.testing.assert_array_equal(da, np.tile(x, (8, 1)))
 
 
-@pytest.mark.parametrize("block", ["tensor", "row", "column", (4, 16)], ids=str)
-def test_quantised_weights(place, block):
-    recipe = Fp8(block=block)
-    oracle.check_quantized(jax.device_get(jaxops.quantize(place(X, "i", "j"), recipe)), X, recipe)
-    q = jaxops.quantize(X, recipe)
-    sharded = jaxops.Quantized(place(q.values, "i", "j"), place(q.scale), block)
-    oracle.check_gemv(np.asarray(jaxops.gemv(sharded, place(WEIGHT))), q, WEIGHT)
-    np.testing.assert_array_equal(sharded.dequantize(), q.dequantize())
+BLOCKS = ["tensor", "row", "column", (4, 16), (3, 24), (128, 128)]
 
 
-def test_the_quantising_norm(place):
-    recipe = Fp8(block=(1, 32))
-    q, collectives = run_sharded(
-        functools.partial(jaxops.rms_norm, out_dtype=recipe), place(X, "i")
-    )
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_quantising_a_sharded_array_gathers_none_of_it(place, block):
+    quantize = functools.partial(jaxops.quantize, recipe=Fp8(block=block))
+    q, collectives = run_sharded(quantize, place(X, "i", "j"))
+    jax.tree.map(assert_same_bits, q, quantize(X))
+    assert set(collectives) <= (set() if block == (4, 16) else {"all-reduce"})
+    assert_same_bits(quantize(place(X, "j")).dequantize(), quantize(X).dequantize())
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+@pytest.mark.parametrize("spec", [("i", "j"), (None, ("j", "i"))], ids=str)
+def test_any_quantized_can_be_sharded(place, block, spec):
+    q = jaxops.quantize(X, Fp8(block=block))
+    sharded = place(q, *spec)
+    result, collectives = run_sharded(jaxops.gemv, sharded, place(WEIGHT))
+    oracle.check_gemv(result, q, WEIGHT)
+    assert collectives == ["all-reduce"]
+    assert_same_bits(sharded.dequantize(), q.dequantize())
+
+
+def test_shards_that_split_a_block(place):
+    q = jaxops.Quantized(np.ones((128, 384), "float8_e4m3fn"), [[1, 2, 4]], (128, 128))
+    arguments = place(q, None, "j"), place(np.ones(384, "float32"))
+    np.testing.assert_array_equal(jaxops.gemv(*arguments), 896)
+    assert kernels_in(jaxops.gemv, *arguments) == ["gemv"]
+
+
+def test_the_shardings_of_a_quantized_serve_shard_map():
+    mesh = placer(AxisType.Explicit)(X).sharding.mesh
+    q = jaxops.quantize(X, Fp8(block="column"))
+    with jax.set_mesh(mesh):
+        specs = q.shardings(P("i"))
+        product = jax.shard_map(jaxops.gemv, in_specs=(specs, P()), out_specs=P("i"))
+        result = product(jax.device_put(q, specs), WEIGHT)
+    oracle.check_gemv(np.asarray(result), q, WEIGHT)
+    with pytest.raises(ValueError, match=r"under jax\.set_mesh"):
+        q.shardings(P("i"))
+
+
+def test_vmap_of_quantize(place):
+    x, recipe = normal(0, (2, 256, 256), "bfloat16"), Fp8(block=(128, 128))
+    q = jax.vmap(lambda x: jaxops.quantize(x, recipe))(place(x, "i", "j"))
+    jax.tree.map(assert_same_bits, q, jaxops.quantize(x, recipe))
+
+
+@pytest.mark.parametrize("block", ["tensor", "row", (3, 24)], ids=str)
+@pytest.mark.parametrize("spec", [(), ("j",), (None, "j")], ids=str)
+def test_rows_of_a_table_for_sharded_tokens(place, block, spec):
+    q, tokens = jaxops.quantize(X, Fp8(block=block)), np.array([[7, 0, 3], [3, 1, -1]])
+    rows = jax.jit(lambda q, tokens: q[tokens])(place(q, *spec), place(tokens, "i"))
+    assert_same_bits(rows.dequantize(), np.asarray(q)[tokens])
+
+
+def test_rows_of_a_table_with_a_sharding_of_their_own():
+    place, q = placer(AxisType.Explicit), jaxops.quantize(X)
+    tokens = place(np.array([7, 0, 3, 3]), "i")
+    with jax.set_mesh(tokens.sharding.mesh):
+        rows = jax.jit(lambda q, tokens: q.at[tokens].get(out_sharding=P("j")).dequantize())
+        result = rows(place(q, "i"), tokens)
+    assert result.sharding.spec == P("j", None)
+    assert_same_bits(result, np.asarray(q)[np.asarray(tokens)])
+
+
+@pytest.mark.parametrize("recipe", [Fp8(block=(1, 32)), Fp8(block=(1, 64)), Fp8()], ids=str)
+@pytest.mark.parametrize("spec", [("i",), ("i", "j")], ids=str)
+def test_the_quantising_norm(place, recipe, spec):
+    norm = functools.partial(jaxops.rms_norm, out_dtype=recipe)
+    q, collectives = run_sharded(norm, place(X, *spec))
     oracle.check_quantized(q, oracle.rms_norm(X), recipe, slack=1e-6)
-    assert collectives == []
+    assert set(collectives) == ({"all-reduce"} if "j" in spec else set())
 
 
-def test_shards_that_split_a_block_or_a_stack_are_refused():
-    place, q = placer(AxisType.Explicit), jaxops.quantize(X, Fp8(block=(3, 64)))
-    with pytest.raises(ValueError, match="would split blocks of 3"):
-        jaxops.gemv(jaxops.Quantized(place(q.values, "i"), place(q.scale), q.block), WEIGHT)
-    with pytest.raises(ValueError, match="index picks along an axis of a that is sharded"):
-        jaxops.gemv(place(X.reshape(2, 4, 64), "i"), WEIGHT, index=0)
+@pytest.mark.parametrize(
+    ("spec", "expected"), [(("i",), ["all-reduce"]), ((None, "j"), [])], ids=["stack", "heads"]
+)
+def test_an_index_into_a_sharded_stack_moves_no_matrix(place, spec, expected):
+    stack, x, index = normal(0, (4, 2, 6, 8)), normal(1, (9, 2, 8)), np.arange(-4, 5)
+    indexed = functools.partial(jaxops.gemv, index=index)
+    result, collectives = run_sharded(indexed, place(stack, *spec), place(x))
+    oracle.check_gemv(result, stack[np.minimum(index, 3)], x)
+    assert collectives == expected
+
+    gradient = jax.grad(lambda stack, x: indexed(stack, x).sum())
+    expected_gradient = np.zeros(stack.shape)
+    np.add.at(expected_gradient, np.minimum(index, 3), x[:, :, None])
+    result, collectives = run_sharded(gradient, place(stack, *spec), place(x))
+    np.testing.assert_allclose(result, expected_gradient, atol=1e-6)
+    assert "all-gather" not in collectives
 
 
 def test_allclose_reduces_one_flag(place):
@@ -167,8 +340,8 @@ def test_allclose_reduces_one_flag(place):
         assert set(collectives) == {"all-reduce"}
 
 
-def check_in_one_of_two_processes():
-    mesh = jax.make_mesh((jax.device_count(),), ("i",), (AxisType.Explicit,))
+def check_in_one_of_two_processes(kind):
+    mesh = jax.make_mesh((jax.device_count(),), ("i",), (kind,))
 
     def rows(array):
         return jax.make_array_from_callback(
@@ -190,7 +363,8 @@ def test_two_processes():
     environment = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()} | settings
     code = (
         "import jax; jax.distributed.initialize({0!r}, 2, {1}, coordinator_bind_address={0!r});"
-        "from tests.core.test_sharding import *; check_in_one_of_two_processes()"
+        "from tests.core.test_sharding import *;"
+        "[check_in_one_of_two_processes(kind) for kind in (AxisType.Explicit, AxisType.Auto)]"
     )
     processes = [
         subprocess.Popen([sys.executable, "-c", code.format(address, number)], env=environment)
@@ -208,4 +382,4 @@ def test_vmap_over_the_only_mesh_axis():
     x = jax.device_put(X, NamedSharding(mesh, P("i")))
     y, collectives = run_sharded(jax.vmap(jaxops.rms_norm), x)
     oracle.check_rms_norm(y, X, None)
-    assert collectives == []
+    assert (collectives, kernels_in(jax.vmap(jaxops.rms_norm), x)) == ([], ["rms_norm"])

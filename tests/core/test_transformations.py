@@ -2,16 +2,15 @@
 
 import concurrent.futures
 import functools
-import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.ad_checkpoint import checkpoint_name
 
 import jaxops
+from tests import oracle
 from tests.ops.test_rms_norm_gradients import gradients
 from tests.support import KERNELS, ON_GPU, assert_same_bits, normal
 
@@ -92,7 +91,8 @@ def test_grad_reaches_the_fused_kernel(wrap):
     calls = jaxops.explain(jax.grad(loss(wrap(layer)), EVERY), *ARGUMENTS)
     backward = [call.implementation for call in calls if call.op == "rms_norm_backward"]
     assert backward == [KERNELS[-1]]
-    assert "rms_norm_tangent" not in [call.op for call in calls]
+    compiled = jax.jit(jax.grad(loss(wrap(layer)), EVERY)).lower(*ARGUMENTS)
+    assert "rms_norm_tangent" not in compiled.as_text(debug_info=True)
 
 
 @pytest.mark.parametrize("trans", "NTC")
@@ -189,35 +189,76 @@ def test_settings_change_no_bit(setting):
         jax.jit(everything).trace(X, WEIGHT).lower(lowering_platforms=("cuda",))
 
 
-def test_export():
-    targets = [
-        "jaxops_gemv",
-        "jaxops_rms_norm",
-        "jaxops_rms_norm_backward",
-        "jaxops_encode",
-        "jaxops_allclose",
-    ]
-    checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
-    exported = jax.export.export(jax.jit(everything), disabled_checks=checks)(X, WEIGHT)
-    restored = jax.export.deserialize(exported.serialize())
-    jax.tree.map(assert_same_bits, restored.call(X, WEIGHT), jax.jit(everything)(X, WEIGHT))
+@pytest.mark.parametrize("block", ["tensor", "row", "column", (4, 4)], ids=str)
+def test_scan_over_a_quantised_stack_takes_a_layer_a_step(block):
+    stack, x = jaxops.quantize(normal(0, (3, 8, 8)), jaxops.Fp8(block=block)), normal(1, 8)
+    from_checkpoint = jaxops.Quantized(stack.values, stack.scale[:1], block)
+    for each in (stack, from_checkpoint):
+        products = jax.lax.map(lambda a: jaxops.gemv(a, x), each)
+        oracle.check_gemv(np.asarray(products), each, x)
 
 
-def test_the_persistent_compilation_cache(tmp_path):
-    code = (
-        "from tests.core.test_transformations import *; hits = [];"
-        "jax.monitoring.register_event_listener(lambda e, **_: hits.append('cache_hits' in e));"
-        "print(jax.jit(everything)(X, WEIGHT)[1][0].tolist(), any(hits))"
-    )
-    settings = {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    first, second = (
-        subprocess.check_output([sys.executable, "-c", code], env=os.environ | settings, text=True)
-        for _ in range(2)
-    )
-    assert second == first.replace("False", "True") != first
+@pytest.mark.parametrize("block", ["tensor", "row", "column", (128, 128), (2, 4)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 8), (5,)], ids=["vectors", "scalars"])
+def test_vmap_of_quantize_gives_a_usable_quantized(shape, block):
+    x, recipe = normal(0, shape), jaxops.Fp8(block=block)
+    expected = np.stack([jaxops.quantize(each, recipe).dequantize() for each in x])
+    q = jax.vmap(lambda each: jaxops.quantize(each, recipe))(x)
+    assert_same_bits(q.dequantize(), expected)
+    assert_same_bits(jax.vmap(jaxops.Quantized.dequantize)(q), expected)
+    if x.ndim == 2:
+        assert_same_bits(q[3].dequantize(), expected[3])
+        oracle.check_gemv(np.asarray(jaxops.gemv(q, x[0])), q, x[0])
+        oracle.check_gemv(np.asarray(jaxops.gemv(x, q)), x, q)
+
+
+def test_a_policy_saves_the_product_under_remat():
+    policies = jax.checkpoint_policies
+    named = policies.save_only_these_names("product")
+
+    def products(policy):
+        @functools.partial(jax.remat, policy=policy)
+        def layer(a, x):
+            return jnp.sin(checkpoint_name(jaxops.gemv(a, x), "product"))
+
+        return len(jaxops.explain(jax.value_and_grad(loss(layer)), jnp.ones((4, 4)), jnp.ones(4)))
+
+    assert products(None) == 2
+    assert products(policies.save_from_both_policies(policies.dots_saveable, named)) == 1
+
+
+@pytest.mark.parametrize("zero", ["alpha", "beta"])
+def test_a_zero_factor_ignores_a_nan_tangent(run, zero):
+    def tangent(a, x, y, **options):
+        ignored = (jnp.nan, jnp.nan, 1) if zero == "alpha" else (1, 1, jnp.nan)
+        tangents = tuple(map(jnp.full_like, (a, x, y), ignored))
+        return jax.jvp(
+            functools.partial(jaxops.gemv, **{zero: 0.0}, **options), (a, x, y), tangents
+        )
+
+    _, result = run(tangent, *(np.ones(shape, "float32") for shape in [(2, 3), 3, 2]))
+    np.testing.assert_array_equal(result, 1 if zero == "alpha" else 6)
+
+
+def test_operands_that_broadcast_in_turns_along_many_axes():
+    odd, even = (2, 1) * 6, (1, 2) * 6
+    a, x = normal(0, (2,) * 8 + (4, 32)), normal(1, (2, 1) * 4 + (32,))
+    oracle.check_gemv(np.asarray(jaxops.gemv(a, x)), a, x)
+    x, weight = normal(0, (2,) * 12 + (16,)), normal(1, (*odd, 16))
+    oracle.check_rms_norm(np.asarray(jaxops.rms_norm(x, weight, axis=-1)), x, weight)
+    dx, _, dbias = jax.grad(
+        lambda x, weight, bias: jaxops.rms_norm(x, weight, bias=bias, axis=-1).sum(), (0, 1, 2)
+    )(x, weight[(0,) * 12], weight)
+    oracle.check_rms_norm_gradients(x, weight[(0,) * 12], np.ones_like(x), dx=[dx], dbias=dbias)
+    q = jaxops.quantize(x[..., None, :], scale=np.ones((*even, 1, 1)))
+    np.testing.assert_array_equal(q.values[..., 0, :], oracle.to_fp8(x, q.dtype))
+
+
+@pytest.mark.parametrize("rank", range(5, 9))
+def test_gemv_on_both_sides_of_the_handlers_limit_on_axes(rank):
+    a, x = normal(0, (2,) * rank + (4, 32)), normal(1, (17, *((2, 1) * 4)[:rank], 32))
+    q = jaxops.quantize(a)
+    oracle.check_gemv(np.asarray(jaxops.gemv(q, x)), q, x)
 
 
 def test_donation_and_inputs_that_stay_intact():

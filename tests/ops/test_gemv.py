@@ -212,7 +212,7 @@ def test_input_as_users_have_it():
         ({"trans": "T"}, ValueError, r"trans='T', so x must have shape \(\.\.\., 3\)"),
         ({"y": np.ones(4)}, ValueError, r"y has shape \(4,\)"),
         ({"x": np.ones((2, 4)), "alpha": np.ones(3)}, ValueError, r"x \(2,\), alpha \(3,\)"),
-        ({"trans": "t"}, ValueError, "'t' is unknown; use 'N'"),
+        ({"trans": "H"}, ValueError, "'H' is unknown; use 'N'"),
         ({"out_dtype": "int32"}, TypeError, "out_dtype is int32"),
         ({"alpha": 1j, "out_dtype": "float32"}, TypeError, "complex operands is float32"),
     ],

@@ -6,7 +6,7 @@ import pytest
 import jaxops
 from jaxops import Fp8
 from tests import oracle
-from tests.support import FP8_ON_EACH, full, keeps_subnormals, normal
+from tests.support import FP8_ON_EACH, ON_GPU, assert_same_bits, full, keeps_subnormals, normal
 
 each_fp8 = pytest.mark.parametrize(("implementation", "dtype"), FP8_ON_EACH)
 everywhere = pytest.mark.parametrize("implementation", ["pallas", "ffi", "xla"])
@@ -164,21 +164,70 @@ def test_the_norm_and_allclose_take_a_quantized():
     assert not jaxops.allclose(q, normal(0, (3, 64)))
 
 
+THROUGH_QUANTISATION = [
+    lambda x: jaxops.quantize(x).dequantize(),
+    lambda x: jaxops.quantize(x).values.astype("float32"),
+    lambda x: jaxops.quantize(x)[::-1].scale,
+    lambda x: jaxops.quantize(x, scale=np.ones(2)).dequantize(),
+    lambda x: jaxops.quantize(jnp.ones((2, 4)), scale=x[:, 0]).dequantize(),
+    lambda x: jaxops.gemv(jaxops.quantize(x), jnp.full((4, 4), 0.25)).T,
+    lambda x: jaxops.gemv(jnp.full((4, 4), 0.25), jaxops.quantize(x)),
+    lambda x: jaxops.rms_norm(x, out_dtype=Fp8()).dequantize(),
+    lambda x: jaxops.rms_norm(x, out_dtype=jnp.float8_e5m2).astype("float32"),
+    lambda x: jaxops.Quantized(x.astype(jnp.float8_e5m2), 1.0, "tensor").dequantize(),
+]
+
+
+@pytest.mark.parametrize("through", THROUGH_QUANTISATION)
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit, jax.remat], ids=["eager", "jit", "remat"])
+def test_gradients_are_refused_unless_stopped(wrap, through):
+    ones, stop = jnp.ones((2, 4)), jax.lax.stop_gradient
+    for derivative in (jax.grad, jax.jacfwd):
+        with pytest.raises(TypeError, match="stop_gradient"):
+            derivative(wrap(lambda x: through(x).sum()))(ones)
+    for cut in (lambda x: through(stop(x)), lambda x: stop(wrap(through)(x))):
+        gradient = jax.grad(wrap(lambda x, cut=cut: (x * cut(x)).sum()))(ones)
+        np.testing.assert_allclose(gradient, ones * through(ones), rtol=1e-5)
+
+
+def test_the_straight_through_estimator():
+    def fake_quantize(w):
+        return (w + jax.lax.stop_gradient(jaxops.quantize(w).dequantize() - w)).sum()
+
+    w = normal(0, (3, 8))
+    for derivative in (jax.grad(fake_quantize), jax.jit(jax.jacfwd(fake_quantize))):
+        np.testing.assert_array_equal(derivative(w), np.ones_like(w))
+
+
+def test_the_sum_of_a_quantising_norm_has_a_gradient():
+    gradient = jax.grad(lambda x: jaxops.add_rms_norm(x, 2 * x, out_dtype=Fp8())[1].sum())
+    np.testing.assert_array_equal(gradient(normal(0, (3, 8))), np.full((3, 8), 3))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("size", [1, 1e-36], ids=["usual", "with subnormals"])
 @pytest.mark.parametrize(
-    "through",
+    "recipe",
     [
-        lambda x: jaxops.quantize(x).dequantize(),
-        lambda x: jaxops.quantize(jnp.ones((2, 4)), scale=x[:, 0]).dequantize(),
-        lambda x: jaxops.rms_norm(x, out_dtype=Fp8()).dequantize(),
-        lambda x: jaxops.rms_norm(x, out_dtype=jnp.float8_e5m2).astype("float32"),
-        lambda x: jaxops.Quantized(x.astype(jnp.float8_e5m2), 1.0, "tensor").dequantize(),
+        Fp8(),
+        Fp8("float8_e5m2", (1, 128)),
+        Fp8(block=(128, 128)),
+        Fp8(block="tensor"),
+        Fp8(block=(1, 32), scale_dtype=E8M0),
     ],
+    ids=str,
 )
-def test_gradients_are_refused_unless_stopped(through):
-    with pytest.raises(TypeError, match="stop_gradient"):
-        jax.grad(lambda x: through(x).sum())(jnp.ones((2, 4)))
-    gradient = jax.grad(lambda x: (x * through(jax.lax.stop_gradient(x))).sum())(jnp.ones((2, 4)))
-    np.testing.assert_allclose(gradient, 1, rtol=1e-5)
+def test_every_implementation_gives_the_same_bits(recipe, size, dtype):
+    x = normal(0, (4096, 256), dtype, size)
+    x[0] *= x.dtype.type(2**-12)
+    expected = jax.device_get(jaxops.quantize(x, recipe, implementation="xla"))
+    for implementation in ("ffi", "pallas") if ON_GPU else ("ffi",):
+        actual = jaxops.quantize(x, recipe, implementation=implementation)
+        jax.tree.map(assert_same_bits, actual, expected)
+    # NumPy's division is the one that they all give.
+    scales = oracle.spread(np.asarray(expected.scale, "float32"), recipe.block, x.shape)
+    codes = oracle.to_fp8(x.astype("float32") / scales, recipe.dtype)
+    np.testing.assert_array_equal(oracle.exact(expected.values), codes)
 
 
 @pytest.mark.parametrize(

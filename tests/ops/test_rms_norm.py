@@ -138,7 +138,7 @@ def test_float16_sums_overflow_and_stay_subnormal(run):
 def test_float64_keeps_its_precision():
     x = normal(0, (3, 100), "float64")
     with jax.enable_x64(True):
-        oracle.check_rms_norm(np.asarray(jaxops.rms_norm(x)), x)
+        oracle.check_rms_norm(np.asarray(jaxops.rms_norm(x, eps=2.0**-20)), x, eps=2.0**-20)
         np.testing.assert_allclose(
             jaxops.rms_norm(x * 1e200), oracle.rms_norm(x, eps=0), rtol=1e-14
         )

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import jaxops
 from jaxops.testing import UlpReport, assert_max_ulp, ulp_error, ulp_report
 
 INF, NAN = np.inf, np.nan
@@ -128,3 +129,15 @@ def test_a_failed_assertion_says_what_and_where():
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=message):
         assert_max_ulp(*arguments)
+
+
+def test_a_quantized_is_compared_by_its_values():
+    def quantized(values, scale):
+        return jaxops.Quantized(np.array(values, "float8_e4m3fn"), scale, "row")
+
+    with pytest.raises(AssertionError, match=r"\['w'\]: 1 of 1 .* nan should be 448"):
+        assert_max_ulp({"w": quantized([np.nan], 1)}, {"w": quantized([448], 1)}, 1)
+    assert_max_ulp(quantized([1, 3], 4), quantized([4, 12], 1), 0)
+    assert_max_ulp(np.float32([4, 12]), quantized([1, 3], 4), 0)
+    errors = ulp_error(quantized([[1], [1], [1], [1]], [4, 4, 0, 0]), [[4.25], [-4], [0], [1]])
+    assert errors.ravel().tolist() == [0.5, 112, 0, np.inf]

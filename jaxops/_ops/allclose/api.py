@@ -10,9 +10,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops._core.choice import Implementation, check_implementation
+from jaxops._core.dtypes import as_numpy
 from jaxops._core.quantized import Quantized, as_plain
 from jaxops._core.shapes import with_rank
-from jaxops._core.sharding import on_shards, split_of
 from jaxops._ops.allclose.primitive import allclose_p
 from jaxops._ops.allclose.signature import DEFAULT_ATOL, DEFAULT_RTOL, Operands, Options
 
@@ -83,7 +83,7 @@ def _host_array(value: Any) -> Any:
         isinstance(v, jax.Array) for v in jax.tree.leaves(value)
     ):
         return jnp.asarray(value)
-    array = np.asarray(value)
+    array = as_numpy("an argument of allclose", value)
     if not jnp.issubdtype(array.dtype, jnp.number) and array.dtype != bool:
         raise TypeError(f"allclose compares arrays of numbers, and got {value!r:.80}.")
     if array.ndim == 0 and array.dtype in (np.float64, np.int64):
@@ -114,12 +114,4 @@ def _allclose(
             f"The shapes do not broadcast: {listed}. Make the trailing sizes equal or 1."
         ) from None
     aligned = jax.tree.map(lambda array: with_rank(array, rank), operands)
-    labels = [range(rank)] * len(aligned)
-    split = split_of(aligned, labels)
-
-    def on_device(shards: Operands) -> list[jax.Array]:
-        (verdict,) = allclose_p(shards, Options(rank, equal_nan), implementation)
-        axes = tuple(jax.tree.leaves(split))
-        return [lax.pmin(verdict.astype(jnp.int32), axes).astype(bool) if axes else verdict]
-
-    return on_shards(on_device, aligned, labels, split, [()])[0]
+    return allclose_p(aligned, Options(rank, equal_nan), implementation)[0]

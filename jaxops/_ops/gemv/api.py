@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from math import prod
 from typing import Any, Literal
 
 import jax
@@ -24,7 +23,7 @@ from jaxops._core.fp8 import unpack_scale
 from jaxops._core.quantized import Quantized, as_plain, unpack
 from jaxops._core.shapes import Shape, with_rank
 from jaxops._ops.gemv import math
-from jaxops._ops.gemv.sharding import sharded_gemv
+from jaxops._ops.gemv.primitive import gemv_p
 from jaxops._ops.gemv.signature import Operands, Options
 
 _DTYPES = FLOATS + COMPLEXES
@@ -65,6 +64,11 @@ def gemv(
       >>> jaxops.gemv(a, jnp.ones(2), jnp.array([10.0, 20.0]), alpha=2.0)
       Array([16., 34.], dtype=float32)
     """
+    if type(index) is tuple:
+        raise TypeError(
+            f"index={index!r} is a tuple, and gemv picks along the first axis of a only. Pass a "
+            "list to pick several matrices, or reshape a to join its leading axes."
+        )
     # A factor of 1 is left out, which saves a transfer outside `jit` and a load inside it.
     return _gemv(
         a,
@@ -81,21 +85,22 @@ def gemv(
 def _gemv(a: Any, x: Any, y: Any, alpha: Any, beta: Any, index: Any, settings: Any) -> jax.Array:
     trans, out_dtype, implementation = settings
     check_implementation(implementation)
-    if trans not in ("N", "T", "C"):
+    if trans not in (*"NTC", *"ntc"):
         raise ValueError(f"trans={trans!r} is unknown; use 'N', 'T' or 'C'.")
-    a, x, y, alpha, beta = (
-        value
-        if value is None or isinstance(value, Quantized)
-        else as_float_array(name, value, _DTYPES + FP8S)
-        for name, value in zip(Operands._fields, (a, x, as_plain(y), alpha, beta), strict=False)
-    )
+    trans = trans.upper()
+
+    def convert(name: str, value: Any) -> Any:
+        is_kept = isinstance(value, Quantized) or (value is None and name not in ("a", "x"))
+        return value if is_kept else as_float_array(name, value, _DTYPES + FP8S)
+
+    a, x, y, alpha, beta = map(convert, Operands._fields, (a, x, as_plain(y), alpha, beta))
     index = None if index is None else _as_index(index, a.shape)
     batch_rank = _check_shapes(Operands(a, x, y, alpha, beta, index=index), trans)
     arrays = [array for array in (a, x, y) if array is not None]
     out_dtype = _result_dtype(out_dtype, arrays, [f for f in (alpha, beta) if f is not None])
     wide = arithmetic_dtype(out_dtype, *(array.dtype for array in arrays))
     conjugate = trans == "C" and a.dtype in COMPLEXES
-    options = Options(trans != "N", conjugate, out_dtype, indexed=index is not None)
+    options = Options(trans != "N", conjugate, out_dtype)
 
     alpha, beta = jax.tree.map(lambda factor: factor.astype(wide)[..., None], (alpha, beta))
     if x.dtype in FP8S:
@@ -104,14 +109,18 @@ def _gemv(a: Any, x: Any, y: Any, alpha: Any, beta: Any, index: Any, settings: A
     if isinstance(a, Quantized):
         options = dataclasses.replace(options, code_type=a.dtype, block=a.block)
         a, scale = unpack(a)
-    if index is not None:
-        a, scale, index = _as_one_stack(a, scale, index)
-    matrix = jax.tree.map(lambda m: with_rank(m, batch_rank + options.core_rank), (a, scale))
-    x, y, alpha, beta, index = jax.tree.map(
-        lambda v: with_rank(v, batch_rank + 1), (x, y, alpha, beta, index)
-    )
-    operands = Operands(matrix[0], x, y, alpha, beta, matrix[1], index)
-    return sharded_gemv(operands, options, implementation)
+    x, y, alpha, beta = jax.tree.map(lambda v: with_rank(v, batch_rank + 1), (x, y, alpha, beta))
+    if index is None:
+        a, scale = jax.tree.map(lambda m: with_rank(m, batch_rank + 2), (a, scale))
+        return gemv_p(Operands(a, x, y, alpha, beta, scale), options, implementation)[0]
+
+    # The stack axis joins the batch axes, where the axes of the index end.
+    options, axis = dataclasses.replace(options, stack_axis=-a.ndim), 1 - a.ndim
+    index = jnp.expand_dims(index, range(axis, 0))
+    x, y, alpha, beta = jax.tree.map(lambda v: jnp.expand_dims(v, axis), (x, y, alpha, beta))
+    a, scale = jax.tree.map(lambda m: with_rank(m, batch_rank + 3), (a, scale))
+    operands = Operands(a, x, y, alpha, beta, scale, with_rank(index, batch_rank + 2))
+    return gemv_p(operands, options, implementation)[0].squeeze(axis)
 
 
 def _as_index(value: Any, a_shape: Shape) -> jax.Array:
@@ -125,37 +134,23 @@ def _as_index(value: Any, a_shape: Shape) -> jax.Array:
     return index.astype(jnp.int32)
 
 
-def _as_one_stack(a: jax.Array, scale: Any, index: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
-    """Makes all leading axes of `a` one, and has the index pick each matrix of `a[index]`."""
-    size, *inner = a.shape[:-2]
-    # Otherwise XLA fuses an update of the stack into our reshapes, and copies the stack for it.
-    a = jax.lax.optimization_barrier(a)
-    if scale is not None and prod(scale.shape[:-2]) > 1:
-        scale = jnp.broadcast_to(scale, (*a.shape[:-2], *scale.shape[-2:]))
-    if inner:
-        first = jnp.expand_dims(
-            math.position_in_stack(index, size) * prod(inner), range(-len(inner), 0)
-        )
-        index = first + with_rank(
-            jnp.arange(prod(inner), dtype=jnp.int32).reshape(inner), first.ndim
-        )
-    a, scale = jax.tree.map(lambda m: m.reshape(prod(m.shape[:-2]), *m.shape[-2:]), (a, scale))
-    return a, scale, index[..., None]
-
-
 def _widen_vectors(x: Any, alpha: Any, a_dtype: DType, wide: DType) -> tuple[jax.Array, Any]:
     """Gives fp8 vectors a dtype that the tensor cores take. A vector's scale joins alpha."""
-    if isinstance(x, Quantized):
-        scale = unpack(x)[1]
-        if x.block not in ("tensor", "row"):
-            return x.dequantize(), alpha
-        scale = unpack_scale(scale).astype(wide)
-        rank = scale.ndim if alpha is None else max(scale.ndim, alpha.ndim)
-        x, alpha = (
-            x.values,
-            math.scale(None if alpha is None else with_rank(alpha, rank), with_rank(scale, rank)),
-        )
-    return x.astype(jnp.float16 if a_dtype == jnp.float16 else jnp.bfloat16), alpha
+    dtype = jnp.float16 if a_dtype == jnp.float16 else jnp.bfloat16
+    if not isinstance(x, Quantized):
+        return x.astype(dtype), alpha
+    if x.block not in ("tensor", "row"):
+        return x.dequantize(), alpha
+    values, scale = x.values.astype(dtype), unpack_scale(unpack(x)[1])
+    if dtype == jnp.bfloat16:
+        # The codes alone could make the sums overflow, so they take the scale's power of two.
+        # Within these limits, bfloat16 holds every code times that power.
+        exponent = (jax.lax.bitcast_convert_type(scale, jnp.int32) >> 23) & 0xFF
+        power = jax.lax.bitcast_convert_type(jnp.clip(exponent, 18, 238) << 23, jnp.float32)
+        values, scale = values * power.astype(dtype), scale / power
+    rank = scale.ndim if alpha is None else max(scale.ndim, alpha.ndim)
+    alpha = None if alpha is None else with_rank(alpha, rank)
+    return values, math.scale(alpha, with_rank(scale.astype(wide), rank))
 
 
 def _check_shapes(operands: Operands, trans: str) -> int:

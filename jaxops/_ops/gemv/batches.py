@@ -6,10 +6,20 @@ from math import prod
 import jax
 import jax.numpy as jnp
 
-from jaxops._core.shapes import Shape, ceil_div, merge_axes
+from jaxops._core.shapes import Shape, ceil_div, is_at_most, is_static, merge_axes, with_rank
+from jaxops._ops.gemv import math
 from jaxops._ops.gemv.signature import MOST_VECTORS, Operands, Options
 
 _MATRIX_OPERANDS = ("a", "scale")
+
+
+def batch_shape(operands: Operands, options: Options) -> Shape:
+    """The leading sizes of the result."""
+    rank = operands.x.ndim - 1
+    batch = list(jnp.broadcast_shapes(*(each.shape[:rank] for each in jax.tree.leaves(operands))))
+    if options.stack_axis:
+        batch[options.stack_axis + 2] = 1
+    return tuple(batch)
 
 
 def _batch_axes(operands: Operands) -> tuple[Shape, list[int], list[int]]:
@@ -28,13 +38,38 @@ def vector_count(operands: Operands) -> int:
 
 
 def refusal(operands: Operands, options: Options) -> str | None:
+    if not is_static(operands.a.shape[options.stack_axis or -2 :]):
+        return "a size of the matrix is symbolic"
     vectors = vector_count(operands)
     # For fp8, passes of 16 vectors beat XLA's product of widened float32 tiles.
-    if vectors > MOST_VECTORS and operands.a.dtype.itemsize > 1:
+    if not is_at_most(vectors, MOST_VECTORS) and operands.a.dtype.itemsize > 1:
         return (
             f"{vectors} vectors share a matrix, and more than {MOST_VECTORS} make a matrix product"
         )
     return None
+
+
+def _as_one_stack(operands: Operands, stack_axis: int) -> Operands:
+    """Joins the stack axis and the batch axes after it into one, just before the matrix's two."""
+    a, scale = operands.a, operands.scale
+    # Otherwise XLA fuses an update of the stack into our reshapes, and copies the stack for it.
+    a = jax.lax.optimization_barrier(a)
+    size, *inner = a.shape[stack_axis:-2]
+    if scale is not None and prod(scale.shape[stack_axis:-2]) > 1:
+        scale = jnp.broadcast_to(
+            scale, (*scale.shape[:stack_axis], size, *inner, *scale.shape[-2:])
+        )
+    index = operands.index
+    if prod(inner) != 1:
+        within = jnp.arange(prod(inner), dtype=jnp.int32).reshape(*inner, 1)
+        index = math.position_in_stack(index, size) * prod(inner) + with_rank(within, index.ndim)
+
+    def join(stack: jax.Array) -> jax.Array:
+        ones, joined = (1,) * (1 + len(inner)), prod(stack.shape[stack_axis:-2])
+        return stack.reshape(*stack.shape[:stack_axis], *ones, joined, *stack.shape[-2:])
+
+    a, scale = jax.tree.map(join, (a, scale))
+    return operands._replace(a=a, scale=scale, index=index)
 
 
 def run_flat(
@@ -45,16 +80,20 @@ def run_flat(
     It gets `a` and `scale` as `[*batch, stack, rows, columns]`, and the others as
     `[*batch, vectors, length]`. Any of their leading sizes may be 1, and broadcasts.
     """
+    if options.stack_axis:
+        operands = _as_one_stack(operands, options.stack_axis)
     batch, varying, shared = _batch_axes(operands)
     order = [*varying, *shared, len(batch)]
     vectors = vector_count(operands)
     passes = ceil_div(vectors, MOST_VECTORS)
-    per_pass = ceil_div(vectors, passes)
+    per_pass = ceil_div(vectors, passes) if is_static((vectors,)) else MOST_VECTORS
 
     def sort_axes(name: str, array: jax.Array) -> jax.Array:
         matrices = [array.shape[axis] for axis in varying]
         if name in _MATRIX_OPERANDS:
-            return array.reshape(*matrices, 1, -1, *array.shape[-2:])
+            return array.reshape(
+                *matrices, 1, prod(array.shape[len(batch) : -2]), *array.shape[-2:]
+            )
         array, length = array.transpose(order), array.shape[-1]
         if array.size == prod(matrices) * length and name != "x":
             return array.reshape(*matrices, 1, 1, length)
@@ -71,8 +110,9 @@ def run_flat(
         for (name, array), shape in zip(named.items(), merged, strict=True)
     }
     result = kernel(Operands(**flat), options)
-    result = result.reshape(-1, passes * per_pass, result.shape[-1])[:, :vectors]
-    result = result.reshape(*(batch[axis] for axis in order[:-1]), -1)
+    outputs = result.shape[-1]
+    result = result.reshape(prod(batch[axis] for axis in varying), passes * per_pass, outputs)
+    result = result[:, :vectors].reshape(*(batch[axis] for axis in order[:-1]), outputs)
     return [result.transpose([order.index(axis) for axis in range(len(order))])]
 
 

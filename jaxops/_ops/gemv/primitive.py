@@ -6,21 +6,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.interpreters import ad
 
 from jaxops._core.choice import Implementation
 from jaxops._core.dtypes import arithmetic_dtype
+from jaxops._core.equation import Definition
+from jaxops._core.gradient_guard import forbidden_tangent
 from jaxops._core.mosaic.kernel import pallas_kernel
 from jaxops._core.primitive import Op
 from jaxops._core.shapes import broadcast_axes, sum_to
-from jaxops._ops.gemv import ffi, math, reference
+from jaxops._core.sharding import explicit
+from jaxops._ops.gemv import ffi, math, matrix_gradient, reference, sharding
 from jaxops._ops.gemv.signature import Operands, Options
 
 gemv_p = Op(
-    "gemv",
-    reference.gemv,
-    {"pallas": pallas_kernel("jaxops._ops.gemv.pallas.entry"), "ffi": ffi.kernel},
+    Definition(
+        "gemv",
+        reference.gemv,
+        sharding.axes,
+        sharding.on_shard,
+        {"pallas": pallas_kernel("jaxops._ops.gemv.pallas.entry"), "ffi": ffi.kernel},
+        reference_has_loops=True,
+    )
 )
 
 
@@ -38,18 +45,19 @@ def _jvp(
 
     terms = []
     if tangents.a is not None:
-        da = reference.pick(tangents.a, operands.index)
-        terms.append(product(without_y._replace(a=da, index=None), indexed=False))
+        terms.append(product(without_y._replace(a=tangents.a)))
     if tangents.x is not None:
         terms.append(product(without_y._replace(x=tangents.x)))
     if tangents.y is not None:
-        beta = 1 if operands.beta is None else operands.beta.astype(wide)
-        terms.append(tangents.y.astype(wide) * beta)
+        beta = None if operands.beta is None else operands.beta.astype(wide)
+        terms.append(math.scale(beta, tangents.y.astype(wide)))
     if tangents.alpha is not None:
         unscaled = product(without_y._replace(alpha=None), out_dtype=wide)
         terms.append(tangents.alpha.astype(wide) * unscaled)
     if tangents.beta is not None:
         terms.append(tangents.beta.astype(wide) * operands.y.astype(wide))
+    if tangents.scale is not None:
+        terms.append(forbidden_tangent(result, tangents.scale).astype(wide))
     tangent = functools.reduce(jnp.add, terms).astype(result.dtype)
     return [result], [jnp.broadcast_to(tangent, result.shape)]
 
@@ -61,8 +69,6 @@ def _transpose(
     (cotangent,) = cotangents
     a, x, y, alpha, beta, _, _ = operands
     is_linear = ad.is_undefined_primal
-    if is_linear(a) and options.indexed:
-        return gemv_p.reference_transpose(cotangents, operands, options, implementation)
     wide = arithmetic_dtype(cotangent.dtype)
 
     def scaled(factor: Any) -> jax.Array:
@@ -78,9 +84,7 @@ def _transpose(
     if is_linear(y):
         dy = sum_to(scaled(beta), y.aval)
     if is_linear(a):
-        da = _outer_product(
-            cotangent if alpha is None else scaled(alpha), x, alpha, a.aval, options
-        )
+        da = _matrix_gradient(cotangent if alpha is None else scaled(alpha), operands, options)
     if is_linear(x):
         # Where a sum or a real part is still to come, the product stays wide.
         finished = x.aval.shape[:-1] == cotangent.shape[:-1] and (
@@ -96,23 +100,25 @@ def _transpose(
     return Operands(da, dx, dy, dalpha, dbeta)
 
 
-def _outer_product(
-    cotangent: jax.Array, x: jax.Array, alpha: Any, a_type: Any, options: Options
-) -> jax.Array:
-    """The cotangent of `a`, summed over the vectors that share it in one matrix product."""
-    if alpha is not None:
-        x = jnp.where(alpha == 0, jnp.zeros((), x.dtype), x)
-    x = jnp.broadcast_to(x, (*cotangent.shape[:-1], x.shape[-1]))
-    wide = arithmetic_dtype(cotangent.dtype, x.dtype)
-    if x.dtype != cotangent.dtype:
-        x, cotangent = x.astype(wide), cotangent.astype(wide)
-    shared = broadcast_axes(a_type.shape[:-2], cotangent.shape[:-1])
-    batch = tuple(axis for axis in range(x.ndim - 1) if axis not in shared)
-    gradient = lax.dot_general(
-        *((x, cotangent) if options.transpose else (cotangent, x)),
-        ((shared, shared), (batch, batch)),
-        precision=lax.Precision.HIGHEST,
-        preferred_element_type=wide,
+def _matrix_gradient(cotangent: jax.Array, operands: Operands, options: Options) -> jax.Array:
+    a_type, x, axis = operands.a.aval, operands.x, options.stack_axis
+    if operands.alpha is not None:
+        x = jnp.where(operands.alpha == 0, jnp.zeros((), x.dtype), x)
+    vectors = (x, cotangent) if options.transpose else (cotangent, x)
+    factors = matrix_gradient.Operands(
+        *(each.conj() if options.conjugate else each for each in vectors)
     )
-    gradient = jnp.expand_dims(gradient, shared)
-    return sum_to(gradient.conj() if options.conjugate else gradient, a_type)
+    shared = broadcast_axes(a_type.shape[:-2], cotangent.shape[:-1])
+    summed = tuple(at - x.ndim for at in shared if a_type.shape[at] == 1)
+    if axis:
+        size, others = a_type.shape[axis], [at for at in range(-x.ndim, 0) if at != axis + 1]
+        stack = jnp.expand_dims(jnp.arange(size, dtype=jnp.int32), others)
+        spec = jax.P(
+            *[()] * (a_type.ndim + axis), explicit.spec_of(a_type)[axis], *[()] * (-axis - 2)
+        )
+        factors = factors._replace(
+            position=math.position_in_stack(operands.index, size),
+            stack=explicit.reshard(stack, a_type.sharding.update(spec=spec)),
+        )
+    own = matrix_gradient.Options(a_type.dtype, summed, axis and axis + 1)
+    return matrix_gradient.matrix_gradient_p(factors, own, None)[0]

@@ -1,61 +1,52 @@
-"""gemv on explicit mesh axes: split by batch or by outputs, or by terms with one all-reduce."""
+"""gemv over a mesh: split by batch or by outputs, or else with one all-reduce."""
 
 import dataclasses
+from collections.abc import Hashable, Sequence
 
 import jax
-from jax import lax
+import jax.numpy as jnp
 
-from jaxops._core import fp8
-from jaxops._core.choice import Implementation
-from jaxops._core.dtypes import arithmetic_dtype
-from jaxops._core.sharding import on_shards, shard_count, split_of
+from jaxops._core import blocks
+from jaxops._core.dtypes import arithmetic_dtype, widen
+from jaxops._core.equation import Run
+from jaxops._core.sharding.axes import Axes, Shard
 from jaxops._ops.gemv import math
-from jaxops._ops.gemv.primitive import gemv_p
 from jaxops._ops.gemv.signature import Operands, Options
 
 
-def sharded_gemv(
-    operands: Operands, options: Options, implementation: Implementation | None
-) -> jax.Array:
-    batch = tuple(range(operands.x.ndim - 1))
-    core = ("terms", "outputs") if options.transpose else ("outputs", "terms")
-    matrix, scalar = (*batch, *["stack"] * options.indexed, *core), (*batch, None)
-    labels = Operands(
-        matrix, (*batch, "terms"), (*batch, "outputs"), scalar, scalar, matrix, scalar
-    )
-    split = split_of(operands, labels)
-    if "stack" in split:
-        raise ValueError(
-            f"index picks along an axis of a that is sharded over {split['stack']}. Shard the rows "
-            "or the columns instead, or route the tokens inside shard_map."
-        )
-    if operands.scale is not None:
-        sizes = zip(
-            core,
-            operands.a.shape[-2:],
-            fp8.block_sizes(options.block, operands.a.shape),
-            strict=True,
-        )
-        for label, extent, block in sizes:
-            shards = shard_count(operands, split.get(label, ()))
-            if shards > 1 and block < extent and extent % (block * shards):
-                raise ValueError(
-                    f"{shards} shards of an axis of size {extent} would split blocks of {block}. "
-                    f"Give each shard a multiple of {block}, or shard the other axis."
-                )
+def matrix_labels(rank: int, options: Options) -> list[Hashable]:
+    batch = ["stack" if axis == options.stack_axis else axis for axis in range(-rank, -2)]
+    return [*batch, *(("terms", "outputs") if options.transpose else ("outputs", "terms"))]
 
-    def on_device(shards: Operands) -> list[jax.Array]:
-        if "terms" not in split:
-            return gemv_p(shards, options, implementation)
-        wide = arithmetic_dtype(
-            options.out_dtype, *(each.dtype for each in jax.tree.leaves(shards))
-        )
-        unfinished = (
-            shards._replace(y=None, beta=None),
-            dataclasses.replace(options, out_dtype=wide),
-        )
-        product = lax.psum(gemv_p(*unfinished, implementation)[0], split["terms"])
-        y = None if shards.y is None else shards.y.astype(wide)
-        return [math.combine(product, y, None, shards.beta).astype(options.out_dtype)]
 
-    return on_shards(on_device, operands, labels, split, [labels.y])[0]
+def axes(operands: Operands, options: Options) -> Axes:
+    matrix = matrix_labels(operands.a.ndim, options)
+    scale = blocks.grid_labels(matrix, options.block, operands.a.shape)
+    x, y = [*matrix[:-2], "terms"], [*matrix[:-2], "outputs"]
+    located = ["stack", *(matrix[-2:] if isinstance(options.block, tuple) else ())]
+    return Axes(Operands(matrix, x, y, y, y, scale, y), [y], located=located)
+
+
+def on_shard(
+    run: Run[Operands, Options], operands: Operands, options: Options, shard: Shard
+) -> Sequence[jax.Array]:
+    a, _, y, alpha, beta, scale, index = operands
+    if scale is not None:
+        labels = matrix_labels(a.ndim, options)
+        block, places = blocks.cut_by_shard(options.block, a.shape, labels, shard)
+        operands = operands._replace(scale=blocks.take_scales(scale, places))
+        options = dataclasses.replace(options, block=block)
+    if not shard.mesh_axes(["terms", "stack"]):
+        return run(operands, options)
+
+    wide = arithmetic_dtype(options.out_dtype, *(each.dtype for each in jax.tree.leaves(operands)))
+    if "stack" in shard.split:
+        # A zero alpha leaves out the vectors whose matrices other devices hold.
+        index = math.position_in_stack(index, shard.extents["stack"]) - shard.starts["stack"]
+        is_here = (index >= 0) & (index < a.shape[options.stack_axis])
+        alpha = jnp.where(is_here, jnp.ones((), wide) if alpha is None else alpha, 0)
+    partial = operands._replace(y=None, alpha=alpha, beta=None, index=index)
+    (product,) = run(partial, dataclasses.replace(options, out_dtype=wide))
+    y, beta = jax.tree.map(lambda each: widen(each, wide), (y, beta))
+    total = shard.sum(product, ["terms", "stack"])
+    return [math.combine(total, y, None, beta).astype(options.out_dtype)]

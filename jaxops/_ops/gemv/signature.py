@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+from jaxops._core.blocks import Block
 from jaxops._core.dtypes import DType
-from jaxops._core.fp8 import Block
 
 MOST_VECTORS = 16
 
@@ -12,8 +12,7 @@ MOST_VECTORS = 16
 class Operands(NamedTuple):
     """After the batch axes `a` and `scale` have two axes and the others one, of size 1 if scalar.
 
-    An absent `alpha` or `beta` is 1. With a `scale`, `a` holds bytes. With an `index`, `a` and
-    `scale` have a third axis before their two, from which it picks.
+    An absent `alpha` or `beta` is 1. With a `scale`, `a` holds bytes.
     """
 
     a: Any
@@ -32,11 +31,16 @@ class Options:
     out_dtype: DType
     code_type: DType | None = None
     block: Block = "tensor"
-    indexed: bool = False
+    stack_axis: int | None = None
+    """The axis of `a`, negative, along which `index` picks. In vectors it has size 1."""
+
+    @property
+    def indexed(self) -> bool:
+        return self.stack_axis is not None
 
     @property
     def core_rank(self) -> int:
-        return 2 + self.indexed
+        return -(self.stack_axis or -2)
 
     @property
     def dtypes(self) -> dict[str, DType]:

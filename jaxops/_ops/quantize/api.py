@@ -10,9 +10,9 @@ from jaxops._core import fp8
 from jaxops._core.choice import Implementation, check_implementation
 from jaxops._core.dtypes import as_float_array
 from jaxops._core.fp8 import Fp8
-from jaxops._core.quantized import Quantized, as_plain, fit_scale, pack, refuse_gradient
+from jaxops._core.gradient_guard import derived_from
+from jaxops._core.quantized import Quantized, as_plain, fit_scale, pack
 from jaxops._core.shapes import with_rank
-from jaxops._core.sharding import on_shards, shard_count, split_of
 from jaxops._ops.quantize.primitive import quantize_p
 from jaxops._ops.quantize.signature import Operands, Options
 
@@ -48,7 +48,7 @@ def quantize(
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _quantize(x: Any, scale: Any, recipe: Fp8, implementation: Implementation | None) -> Quantized:
     check_implementation(implementation)
-    x = refuse_gradient(as_float_array("x", as_plain(x)))
+    x = as_float_array("x", as_plain(x))
     if scale is not None:
         scale = fit_scale(scale, recipe.block, x.shape)
         if fp8.packed_scale_dtype(recipe) == "uint8" != scale.dtype:
@@ -58,24 +58,6 @@ def _quantize(x: Any, scale: Any, recipe: Fp8, implementation: Implementation | 
     rank = max(2, x.ndim)
     operands = jax.tree.map(lambda array: with_rank(array, rank), Operands(x, scale))
     options = Options(recipe, rank if recipe.block == "tensor" else 2)
-    codes, *found = _on_shards(operands, options, implementation)
+    codes, *found = quantize_p(jax.lax.stop_gradient(operands), options, implementation)
     scale = found[0].reshape(found[0].shape[rank - x.ndim :]) if found else scale
-    return pack(codes.reshape(x.shape), scale, recipe.block, recipe.dtype)
-
-
-def _on_shards(
-    operands: Operands, options: Options, implementation: Implementation | None
-) -> list[jax.Array]:
-    """An axis whose shards would split a block is gathered."""
-    shape, block = operands.x.shape, options.recipe.block
-    axes = range(-len(shape), 0)
-    sizes = (
-        shape if block == "tensor" else (*[1] * (len(shape) - 2), *fp8.block_sizes(block, shape))
-    )
-    split = {
-        axis: mesh_axes
-        for axis, mesh_axes in split_of(operands, [axes, axes]).items()
-        if shape[axis] % (sizes[axis] * shard_count(operands, mesh_axes)) == 0  # type: ignore[call-overload]
-    }
-    call = functools.partial(quantize_p, options=options, implementation=implementation)
-    return on_shards(call, operands, [axes, axes], split, [axes] * (1 + (operands.scale is None)))
+    return pack(codes.reshape(x.shape), derived_from(scale, operands), recipe.block, recipe.dtype)

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core.blocks import within_a_row
 from jaxops._core.ffi_kernel import ffi_kernel, handler_scale
 from jaxops._core.ffi_library import call_handler
+from jaxops._core.shapes import is_static
 from jaxops._ops.quantize.routes import quantize_with
 from jaxops._ops.quantize.signature import Operands, Options
 from jaxops._ops.rms_norm import ffi as norm
@@ -32,4 +34,10 @@ def _run(operands: Operands, options: Options, platform: str) -> list[jax.Array]
     return quantize_with(operands, options, by_rows=by_rows, longest_row=math.inf, encode=_encode)
 
 
-kernel = ffi_kernel(_run, on_cuda=lambda operands, options: True)
+def _refusal(operands: Operands, options: Options, platform: str) -> str | None:
+    block = options.recipe.block
+    spanned = operands.x.shape[-1 if block == within_a_row(block) else -2 :]
+    return None if is_static(spanned) else "a block lies along an axis of symbolic size"
+
+
+kernel = ffi_kernel(_run, _refusal, on_cuda=lambda operands, options: True)

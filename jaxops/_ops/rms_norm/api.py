@@ -14,10 +14,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._core.choice import Implementation, check_implementation
 from jaxops._core.dtypes import FLOATS, FP8S, arithmetic_dtype, as_float_array, check_dtype
 from jaxops._core.fp8 import Fp8, row_group
-from jaxops._core.quantized import Quantized, as_plain, pack, refuse_gradient
+from jaxops._core.quantized import Quantized, as_plain, pack
 from jaxops._core.shapes import Shape, with_rank
 from jaxops._ops.quantize.api import quantize
-from jaxops._ops.rms_norm.sharding import sharded_norm
+from jaxops._ops.rms_norm.primitive import rms_norm_p
 from jaxops._ops.rms_norm.signature import Operands, Options
 
 
@@ -125,11 +125,6 @@ def _rms_norm(x: Any, residual: Any, weight: Any, bias: Any, settings: Any) -> l
             raise ValueError(
                 f"residual has shape {residual.shape} and x has {x.shape}; make them equal."
             )
-    largest = float(np.finfo(np.float32).max)
-    if not 0 <= eps <= largest:
-        raise ValueError(f"eps={eps} must be a finite float32, zero or more.")
-    if not abs(weight_offset) <= largest:
-        raise ValueError(f"weight_offset={weight_offset} must be a finite float32.")
     if weight is None and weight_offset:
         raise ValueError(f"weight_offset={weight_offset} needs a weight; pass one, or no offset.")
 
@@ -138,31 +133,42 @@ def _rms_norm(x: Any, residual: Any, weight: Any, bias: Any, settings: Any) -> l
         None if value is None else _parameter(name, value, x.shape, axes, axis is not None)
         for name, value in (("weight", weight), ("bias", bias))
     )
-    operands = Operands(x, residual, weight, bias)
-    options = Options(axes, float(np.float32(eps)), float(np.float32(weight_offset)), x.dtype)
-    if isinstance(out_dtype, Fp8):
-        return _quantized_norm(operands, options, out_dtype, implementation)
-    out_dtype = (default_dtype or x.dtype) if out_dtype is None else out_dtype
-    options = dataclasses.replace(
-        options, out_dtype=check_dtype("out_dtype", out_dtype, FLOATS + FP8S)
+    operands = Operands(x, residual, *(_widen_if_shared(each, x) for each in (weight, bias)))
+    recipe = out_dtype if isinstance(out_dtype, Fp8) else None
+    out_dtype = (
+        jnp.float32 if recipe else (default_dtype or x.dtype) if out_dtype is None else out_dtype
     )
-    if options.out_dtype in FP8S:
-        operands = refuse_gradient(operands)
-    return sharded_norm(operands, options, implementation)
+    out_dtype = check_dtype("out_dtype", out_dtype, FLOATS + FP8S)
+    wide = arithmetic_dtype(out_dtype, *(each.dtype for each in jax.tree.leaves(operands)))
+    largest = float(np.finfo(wide).max)
+    if not 0 <= eps <= largest:
+        raise ValueError(f"eps={eps} must be a finite {wide}, zero or more.")
+    if not abs(weight_offset) <= largest:
+        raise ValueError(f"weight_offset={weight_offset} must be a finite {wide}.")
+    options = Options(axes, float(wide.type(eps)), float(wide.type(weight_offset)), out_dtype)
+    if recipe:
+        return _quantized_norm(operands, options, recipe, implementation)
+    return rms_norm_p(operands, options, implementation)
+
+
+def _widen_if_shared(parameter: jax.Array | None, x: jax.Array) -> jax.Array | None:
+    """Inside `shard_map`, the devices' gradients are then added up before they are rounded."""
+    if parameter is None:
+        return None
+    rows_vary, own = (jax.typeof(each).manual_axis_type.varying for each in (x, parameter))
+    return parameter.astype(arithmetic_dtype(parameter.dtype)) if rows_vary - own else parameter
 
 
 def _quantized_norm(
     operands: Operands, options: Options, recipe: Fp8, implementation: Implementation | None
 ) -> list[Any]:
-    operands, shape = refuse_gradient(operands), operands.x.shape
-    options = dataclasses.replace(options, out_dtype=jnp.dtype(jnp.float32))
-    group = row_group(recipe.block, shape)
+    group = row_group(recipe.block, operands.x.shape)
     if not group or -1 not in options.axes or (len(options.axes) > 1 and recipe.block == "row"):
         # A scale that spans rows, or a part of one, needs a pass of its own.
-        y, *total = sharded_norm(operands, options, implementation)
+        y, *total = rms_norm_p(operands, options, implementation)
         return [quantize(y, recipe, implementation=implementation), *total]
     fused = dataclasses.replace(options, recipe=recipe)
-    codes, scale, *total = sharded_norm(operands, fused, implementation)
+    codes, scale, *total = rms_norm_p(operands, fused, implementation)
     return [pack(codes, scale, recipe.block, recipe.dtype), *total]
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxops._core import fp8
 from jaxops._core.dtypes import FP8S
-from jaxops._core.ffi_kernel import ffi_kernel
+from jaxops._core.ffi_kernel import ffi_kernel, too_many_axes
 from jaxops._core.ffi_library import call_handler
-from jaxops._core.shapes import full_shape
+from jaxops._core.shapes import full_shape, is_at_most
 from jaxops._ops.rms_norm import rows
 from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions, Operands, Options
 
@@ -36,7 +36,10 @@ def run_forward(operands: Operands, options: Options, platform: str) -> list[jax
         stride=np.int64(stride),
         code_type=jnp.dtype(recipe.dtype).name if recipe else "",
     )
-    return [result.reshape(*shape[:-1], -1) for result in results if result is not None]
+    shapes = (shape, (*shape[:-1], shape[-1] // options.group(shape)), shape)
+    return [
+        each.reshape(own) for each, own in zip(results, shapes, strict=True) if each is not None
+    ]
 
 
 def _run_backward(
@@ -68,9 +71,22 @@ def _run_backward(
 def _drawback(operands: Any, options: Options, platform: str) -> str | None:
     length, stride = rows.row_length(operands, options), rows.row_stride(operands, options)
     is_short = length < 16 if stride == 1 else stride < 8 or length * stride < 256
-    if platform == "cpu" and is_short and operands.x.size > 2**12 and not options.recipe:
+    if (
+        platform == "cpu"
+        and is_short
+        and not is_at_most(operands.x.size, 2**12)
+        and not options.recipe
+    ):
         return "XLA is faster for rows too short to fill a vector"
     return None
+
+
+def _backward_refusal(
+    operands: BackwardOperands, options: BackwardOptions, platform: str
+) -> str | None:
+    shapes = [each.shape for each in jax.tree.leaves(operands)]
+    shapes.append(rows.parameter_shape(operands, options))
+    return rows.backward_refusal(operands, options) or too_many_axes(shapes)
 
 
 def _is_on_cuda(operands: Operands, options: Options) -> bool:
@@ -86,6 +102,6 @@ forward_kernel = ffi_kernel(
 )
 backward_kernel = ffi_kernel(
     _run_backward,
-    lambda operands, options, _: rows.backward_refusal(operands, options),
+    _backward_refusal,
     lambda operands, options, platform: _drawback(operands, options.norm, platform),
 )

@@ -1,16 +1,19 @@
 """The norm's primitives. The JVP binds a linear one, whose transpose is the fused backward pass."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jaxops._core.choice import Implementation
-from jaxops._core.dtypes import DType, arithmetic_dtype
+from jaxops._core.dtypes import FP8S, DType, arithmetic_dtype
+from jaxops._core.equation import Definition
+from jaxops._core.gradient_guard import forbidden_tangent
 from jaxops._core.mosaic.kernel import pallas_kernel
 from jaxops._core.primitive import Op
 from jaxops._core.shapes import broadcast_axes, sum_to
-from jaxops._ops.rms_norm import ffi, reference
+from jaxops._ops.rms_norm import ffi, reference, sharding
 from jaxops._ops.rms_norm.signature import (
     BackwardOperands,
     BackwardOptions,
@@ -20,15 +23,30 @@ from jaxops._ops.rms_norm.signature import (
 )
 
 rms_norm_p = Op(
-    "rms_norm",
-    reference.forward,
-    {"pallas": pallas_kernel("jaxops._ops.rms_norm.pallas.forward"), "ffi": ffi.forward_kernel},
+    Definition(
+        "rms_norm",
+        reference.forward,
+        sharding.forward_axes,
+        sharding.forward_on_shard,
+        {"pallas": pallas_kernel("jaxops._ops.rms_norm.pallas.forward"), "ffi": ffi.forward_kernel},
+    )
 )
-tangent_p = Op("rms_norm_tangent", reference.tangent, {})
+tangent_p = Op(
+    Definition(
+        "rms_norm_tangent", reference.tangent, sharding.tangent_axes, sharding.tangent_on_shard
+    )
+)
 backward_p = Op(
-    "rms_norm_backward",
-    reference.backward,
-    {"pallas": pallas_kernel("jaxops._ops.rms_norm.pallas.backward"), "ffi": ffi.backward_kernel},
+    Definition(
+        "rms_norm_backward",
+        reference.backward,
+        sharding.backward_axes,
+        sharding.backward_on_shard,
+        {
+            "pallas": pallas_kernel("jaxops._ops.rms_norm.pallas.backward"),
+            "ffi": ffi.backward_kernel,
+        },
+    )
 )
 
 
@@ -37,14 +55,19 @@ def _jvp(
     operands: Operands, tangents: Operands, options: Options, implementation: Implementation | None
 ) -> Any:
     results = rms_norm_p(operands, options, implementation)
-    normalised = operands.x if operands.residual is None else results[1]
+    normalised = operands.x if operands.residual is None else results[-1]
     linear = TangentOperands(normalised, operands.weight, *tangents)
     dy, dsum = (
         jnp.broadcast_to(tangent, results[0].shape)
-        for tangent in tangent_p(linear, options, implementation)
+        for tangent in tangent_p(linear, dataclasses.replace(options, recipe=None), implementation)
     )
+    own: list[Any] = [dy]
+    if options.recipe:
+        own = [None, forbidden_tangent(results[1], tangents)]
+    elif options.out_dtype in FP8S:
+        own = [forbidden_tangent(results[0], tangents)]
     sum_moves = tangents.x is not None or tangents.residual is not None
-    return results, [dy, dsum if sum_moves else None][: len(results)]
+    return results, [*own, dsum if sum_moves else None][: len(results)]
 
 
 @tangent_p.define_transpose

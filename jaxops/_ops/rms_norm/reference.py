@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxops._core.dtypes import DType, arithmetic_dtype, narrow, widen
 from jaxops._core.shapes import full_shape
+from jaxops._core.sharding.axes import MeshAxes
 from jaxops._ops.quantize.reference import quantize
 from jaxops._ops.quantize.signature import Operands as QuantizeOperands
 from jaxops._ops.quantize.signature import Options as QuantizeOptions
@@ -32,13 +33,17 @@ _NEGLIGIBLE_EPS = 2.0**19
 class _Rows:
     axes: tuple[int, ...]
     length: int
+    mesh_axes: MeshAxes
 
     @classmethod
     def of(cls, x: jax.Array, options: Options) -> "_Rows":
-        return cls(options.axes, max(1, scalar_math.prod(x.shape[axis] for axis in options.axes)))
+        own = scalar_math.prod(x.shape[axis] for axis in options.axes)
+        length = own * scalar_math.prod(map(lax.axis_size, options.mesh_axes))
+        return cls(options.axes, length or 1, options.mesh_axes)
 
     def sums(self, *terms: jax.Array) -> list[jax.Array]:
-        return [jnp.sum(term, self.axes, keepdims=True) for term in terms]
+        sums = [jnp.sum(term, self.axes, keepdims=True) for term in terms]
+        return list(lax.psum(jnp.stack(sums), self.mesh_axes)) if self.mesh_axes else sums
 
     def spread(self, per_row: jax.Array) -> jax.Array:
         return per_row
@@ -110,7 +115,7 @@ def _widen_all[T](operands: T, options: Options) -> T:
 def _for_one_kernel(rows: _Rows, x: jax.Array, stored: DType, eps: float) -> math.Normalised:
     """On a GPU, XLA fuses the whole forward pass only if its reductions follow each other."""
     side_by_side = functools.partial(math.normalise, rows, stored=stored, eps=eps)
-    can_shrink = x.dtype == jnp.float32 and eps <= _NEGLIGIBLE_EPS
+    can_shrink = x.dtype == jnp.float32 and eps <= _NEGLIGIBLE_EPS and not rows.mesh_axes
     if not (can_shrink and math.squares_can_overflow(stored, x.dtype)):
         return side_by_side(x)
     in_sequence = functools.partial(_shrink_and_normalise, rows, eps)

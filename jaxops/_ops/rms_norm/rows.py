@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxops._core.shapes import Shape, full_shape, merge_axes
+from jaxops._core.shapes import Shape, full_shape, is_static, merge_axes
 from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions, Operands, Options
 
 
@@ -36,6 +36,10 @@ def backward_refusal(operands: BackwardOperands, options: BackwardOptions) -> st
 
 
 def _refusal(operands: Any, options: Options, parameter_shapes: list[Shape]) -> str | None:
+    if options.mesh_axes:
+        return "a normalised axis is sharded"
+    if not is_static(operands.x.shape[options.axes[0] :]):
+        return "the size of a row is symbolic"
     shape, spanned = full_shape(operands), range(options.axes[0], options.axes[-1])
     if any(shape[axis] > 1 for axis in spanned if axis not in options.axes):
         return "the normalised axes are not neighbours"
@@ -50,7 +54,10 @@ def flatten[T](operands: T, options: Options, *others: Shape) -> tuple[T, list[S
     shapes = [full_shape(operands), *others, *(array.shape for array in arrays)]
     rows = [shape or (1,) for shape in merge_axes([shape[: options.axes[0]] for shape in shapes])]
     own_rows = zip(arrays, rows[1 + len(others) :], strict=True)
-    flat = tree.unflatten(array.reshape(*shape, -1) for array, shape in own_rows)
+    flat = tree.unflatten(
+        array.reshape(*shape, math.prod(array.shape[options.axes[0] :]))
+        for array, shape in own_rows
+    )
     return flat, rows[: 1 + len(others)]
 
 

@@ -1,36 +1,94 @@
-"""The norm on explicit mesh axes. A sharded normalised axis is gathered, and split again after."""
+"""The norm over a mesh. Where a normalised axis is split, the devices add up each row's sums."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
 
 import jax
-import jax.numpy as jnp
 
-from jaxops._core.choice import Implementation
-from jaxops._core.dtypes import arithmetic_dtype
-from jaxops._core.sharding import on_shards, split_of
-from jaxops._ops.rms_norm.primitive import rms_norm_p
-from jaxops._ops.rms_norm.signature import Operands, Options
+from jaxops._core.dtypes import DType, arithmetic_dtype, narrow
+from jaxops._core.equation import Run
+from jaxops._core.sharding.axes import Axes, Axis, Shard
+from jaxops._ops.quantize import reference as quantize_reference
+from jaxops._ops.quantize import sharding as quantize_sharding
+from jaxops._ops.quantize import signature as quantize_signature
+from jaxops._ops.rms_norm.signature import (
+    BackwardOperands,
+    BackwardOptions,
+    Operands,
+    Options,
+    TangentOperands,
+)
 
 
-def sharded_norm(
-    operands: Operands, options: Options, implementation: Implementation | None
-) -> list[jax.Array]:
-    axes = range(-operands.x.ndim, 0)
-    labels = [axes] * len(operands)
-    split = split_of(operands, labels, whole=options.axes)
+def _labels(rank: int, options: Options) -> tuple[list[Hashable], list[Hashable]]:
+    """Those of `x`, and those of a weight, whose own sharding never splits the rows of `x`."""
+    axes = range(-rank, 0)
+    return list(axes), [Axis(axis, leads=axis not in options.axes) for axis in axes]
 
-    def on_device(shards: Operands) -> list[jax.Array]:
-        rows_vary = jax.typeof(shards.x).manual_axis_type.varying
 
-        def widen_if_shared(parameter: jax.Array) -> jax.Array:
-            """The devices' gradients are then added up before they are rounded."""
-            is_shared = rows_vary - jax.typeof(parameter).manual_axis_type.varying
-            return parameter.astype(arithmetic_dtype(parameter.dtype)) if is_shared else parameter
+def forward_axes(operands: Operands, options: Options) -> Axes:
+    rows, parameter = _labels(operands.x.ndim, options)
+    scales = [[*rows[:-1], Axis(-1, options.group(operands.x.shape))]] if options.recipe else []
+    results = [rows, *scales, *[rows] * (operands.residual is not None)]
+    located = [-1] if options.recipe else []
+    return Axes(Operands(rows, rows, parameter, parameter), results, options.axes, located)
 
-        weight, bias = jax.tree.map(widen_if_shared, (shards.weight, shards.bias))
-        return rms_norm_p(shards._replace(weight=weight, bias=bias), options, implementation)
 
-    count = 1 + bool(options.recipe) + (operands.residual is not None)
-    results = on_shards(on_device, operands, labels, split, [axes] * count)
-    if split == (given := split_of(operands, labels)):
-        return results
-    sharding = jax.typeof(results[0]).sharding.update(spec=jax.P(*map(given.get, axes)))
-    return [jax.reshard(r, sharding) if r.shape == jnp.shape(operands.x) else r for r in results]
+def tangent_axes(operands: TangentOperands, options: Options) -> Axes:
+    rows, parameter = _labels(operands.x.ndim, options)
+    labels = TangentOperands(rows, parameter, rows, rows, parameter, parameter)
+    return Axes(labels, [rows, rows], options.axes)
+
+
+def backward_axes(operands: BackwardOperands, options: BackwardOptions) -> Axes:
+    rows, parameter = _labels(operands.x.ndim, options.norm)
+    results = [rows] * len(options.input_dtypes) + [parameter] * len(options.parameter_dtypes)
+    return Axes(BackwardOperands(rows, parameter, rows, rows), results, options.norm.axes)
+
+
+def _for_shard(options: Options, shard: Shard) -> Options:
+    return dataclasses.replace(options, mesh_axes=shard.mesh_axes(options.axes))
+
+
+def forward_on_shard(
+    run: Run[Operands, Options], operands: Operands, options: Options, shard: Shard
+) -> Sequence[jax.Array]:
+    options = _for_shard(options, shard)
+    if not (options.recipe and options.mesh_axes):
+        return run(operands, options)
+    y, *total = run(operands, dataclasses.replace(options, recipe=None))
+    codes, scale = quantize_sharding.on_shard(
+        quantize_reference.quantize,
+        quantize_signature.Operands(y[None], None),
+        quantize_signature.Options(options.recipe, 2),
+        shard,
+    )
+    return [codes[0], scale[0], *total]
+
+
+def tangent_on_shard(
+    run: Run[TangentOperands, Options], operands: TangentOperands, options: Options, shard: Shard
+) -> Sequence[jax.Array]:
+    return run(operands, _for_shard(options, shard))
+
+
+def backward_on_shard(
+    run: Run[BackwardOperands, BackwardOptions],
+    operands: BackwardOperands,
+    options: BackwardOptions,
+    shard: Shard,
+) -> Sequence[jax.Array]:
+    options = dataclasses.replace(options, norm=_for_shard(options.norm, shard))
+    if not shard.mesh_axes(options.summed_axes):
+        return run(operands, options)
+
+    def widened(dtype: DType | None) -> DType | None:
+        return None if dtype is None else arithmetic_dtype(dtype)
+
+    # The devices' gradients are added up before they are rounded.
+    wide = dataclasses.replace(
+        options, weight_dtype=widened(options.weight_dtype), bias_dtype=widened(options.bias_dtype)
+    )
+    results, count = run(operands, wide), len(options.input_dtypes)
+    sums = (shard.sum(each, options.summed_axes) for each in results[count:])
+    return [*results[:count], *map(narrow, sums, options.parameter_dtypes)]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxops._core.dtypes import DType, promote
 from jaxops._core.fp8 import Fp8, row_group
 from jaxops._core.shapes import Shape
+from jaxops._core.sharding.axes import MeshAxes
 
 
 class Operands(NamedTuple):
@@ -34,6 +35,8 @@ class Options:
     out_dtype: DType
     recipe: Fp8 | None = None
     """Only one whose blocks have a `row_group`."""
+    mesh_axes: MeshAxes = ()
+    """The mesh axes over which each row is split."""
 
     @property
     def core_rank(self) -> int:

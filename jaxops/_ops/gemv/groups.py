@@ -1,0 +1,67 @@
+"""Sorts vectors by the matrix that they picked, so that no matrix is copied once for each."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._core.shapes import Shape, ceil_div, round_up
+
+# The elements of matrices that one step of a loop works on.
+STEP_ELEMENTS = 2**22
+
+
+class Groups(NamedTuple):
+    """Tiles of vectors that share a matrix, laid out as `[step, tile]` for a loop."""
+
+    matrix: jax.Array
+    """Each tile's flat position among the matrices."""
+    members: jax.Array
+    """`[step, tile, place]`: flat positions in the batch. An empty place is out of bounds."""
+
+
+def flat_positions(own: Shape, batch: Shape) -> jax.Array:
+    """For each entry of the batch, which entry of an operand broadcasts to it."""
+    return jnp.broadcast_to(jnp.arange(math.prod(own), dtype=jnp.int32).reshape(own), batch).ravel()
+
+
+def picked_matrices(position: jax.Array, stack: Shape, stack_axis: int) -> jax.Array:
+    """Flat positions among matrices with the leading sizes `stack`, or else past them all."""
+    count = math.prod(stack)
+    numbers = jnp.arange(count, dtype=jnp.int32).reshape(stack)
+    return jnp.take_along_axis(
+        numbers, position, stack_axis, mode="fill", fill_value=count, wrap_negative_indices=False
+    )
+
+
+def sort_into_groups(
+    position: jax.Array, stack: Shape, stack_axis: int, batch: Shape, matrix_size: int
+) -> Groups:
+    """An entry whose position lies outside the stack is left out."""
+    count, entries = math.prod(stack), math.prod(batch)
+    picked = jnp.broadcast_to(picked_matrices(position, stack, stack_axis), batch).ravel()
+    order = jnp.argsort(picked).astype(jnp.int32)
+    counts = jnp.zeros(count, jnp.int32).at[picked].add(1, mode="drop")
+    bounds = jnp.cumulative_sum(counts, dtype=jnp.int32, include_initial=True)
+
+    # With tiles of the average group's size, full ones and partly filled ones are at most one a
+    # matrix each.
+    size = ceil_div(entries, count)
+    per_step = min(2 * count, ceil_div(STEP_ELEMENTS, max(1, matrix_size)))
+    tiles = jnp.arange(round_up(2 * count, per_step), dtype=jnp.int32).reshape(-1, per_step)
+    own_tiles = (counts + (size - 1)) // size
+    ends = jnp.cumsum(own_tiles, dtype=jnp.int32)
+    matrix = jnp.minimum(jnp.searchsorted(ends, tiles, side="right"), count - 1)
+    first = bounds[matrix] + (tiles - (ends - own_tiles)[matrix]) * size
+    places = first[..., None] + jnp.arange(size, dtype=jnp.int32)[None, None]
+    is_filled = places < bounds[matrix + 1][..., None]
+    return Groups(matrix, jnp.where(is_filled, jnp.take(order, places, mode="clip"), entries))
+
+
+def gather_vectors(vectors: jax.Array, batch: Shape, members: jax.Array) -> jax.Array:
+    """The members' vectors, and zeros in the empty places."""
+    own = vectors.shape[:-1]
+    rows = jnp.take(flat_positions(own, batch), members, mode="fill", fill_value=2**31 - 1)
+    flat = vectors.reshape(math.prod(own), vectors.shape[-1])
+    return jnp.take(flat, rows, 0, mode="fill", fill_value=0)

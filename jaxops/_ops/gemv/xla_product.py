@@ -1,0 +1,156 @@
+"""Spells `op(a) @ x` so that XLA keeps the error bound, and widens no whole matrix in memory."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._core import blocks, dequantize
+from jaxops._core.dtypes import DType, widen
+from jaxops._core.shapes import ceil_div, floor_power_of_two, is_at_most, is_static, round_up
+from jaxops._ops.gemv.batches import vector_count
+from jaxops._ops.gemv.groups import STEP_ELEMENTS
+from jaxops._ops.gemv.signature import MOST_VECTORS, Operands, Options
+
+# XLA adds up a product's terms in long chains. On rows of one value, a float32 chain of 256 uses
+# up the error bound, so longer sums are cut into chunks of half as many.
+_LONGEST_CHAIN = 256
+_CHUNK_TERMS = 128
+# The sums of the chunks are added up in a tree with this many branches.
+_BRANCHES = 16
+
+type _Multiply = Callable[[jax.Array, jax.Array, Options, DType], jax.Array]
+
+
+def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
+    """Of `a`, `x` and `scale`, with sums in `dtype`."""
+    on_cpu, elsewhere = (
+        functools.partial(_product, options=options, dtype=dtype, on_cpu=each)
+        for each in (True, False)
+    )
+    return lax.platform_dependent(operands, cpu=on_cpu, default=elsewhere)
+
+
+def _product(operands: Operands, options: Options, dtype: DType, on_cpu: bool) -> jax.Array:
+    a, x = operands.a, operands.x
+    vectors, terms = vector_count(operands), x.shape[-1]
+    if not is_static(a.shape[-2:]) or a.size == 0:
+        return _dot(_matrix(operands, options, dtype), x, options, dtype)
+    # A 16-bit result hides the chains' error, and so does arithmetic in float64.
+    is_single = jnp.finfo(options.out_dtype).bits == jnp.finfo(dtype).bits == 32
+    needs_chunks = is_single and terms > _LONGEST_CHAIN
+    # XLA has no dot of other dtypes, and would first widen the matrix in memory.
+    has_dot = a.dtype == dtype or (a.dtype == x.dtype and not (on_cpu and a.dtype == jnp.float16))
+    is_few = is_at_most(vectors, MOST_VECTORS)
+
+    multiply: _Multiply = _dot
+    if is_few and (not has_dot or (vectors == 1 and a.dtype != dtype and not on_cpu)):
+        multiply = _multiply_and_sum
+        # A GPU's threads share each such sum, which keeps its chains short.
+        needs_chunks &= on_cpu
+    elif is_few and needs_chunks and on_cpu and not options.transpose:
+        multiply = _multiply_and_sum
+    elif on_cpu and vectors == 1 and a.dtype == jnp.bfloat16:
+        multiply = _two_row_dot
+
+    widens = not has_dot and (multiply is _dot or on_cpu)
+    if widens and not is_at_most(a.size, STEP_ELEMENTS):
+        outputs = a.shape[-1 if options.transpose else -2]
+        size = max(_CHUNK_TERMS, floor_power_of_two(STEP_ELEMENTS // outputs))
+        return _in_steps(operands, options, dtype, _CHUNK_TERMS if needs_chunks else size)
+    if not needs_chunks:
+        return multiply(_matrix(operands, options, dtype), x, options, dtype)
+    # With more vectors than this, the chunks' sums would outgrow the matrix. On a CPU, XLA would
+    # transpose the matrix for a dot of chunks along its rows.
+    if not is_at_most(vectors, _CHUNK_TERMS) or (on_cpu and not is_few and not options.transpose):
+        return _in_steps(operands, options, dtype, _CHUNK_TERMS)
+    return _in_chunks(multiply, _matrix(operands, options, dtype), x, options, dtype)
+
+
+def _matrix(operands: Operands, options: Options, dtype: DType) -> jax.Array:
+    if options.code_type is None:
+        return operands.a.conj() if options.conjugate else operands.a
+    return dequantize.reference(
+        dequantize.Operands(operands.a, operands.scale),
+        dequantize.Options(options.block, options.code_type, jnp.finfo(dtype).dtype),
+    )[0]
+
+
+def _multiply_and_sum(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax.Array:
+    terms = widen(a, dtype) * jnp.expand_dims(widen(x, dtype), -1 if options.transpose else -2)
+    return jnp.sum(terms, axis=-2 if options.transpose else -1)
+
+
+def _dot(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax.Array:
+    if a.dtype != x.dtype:
+        a, x = widen(a, dtype), widen(x, dtype)
+    # With the matrix first, XLA would transpose it on a CPU, which takes 18 times as long.
+    spelling = ("...k,...ko->...o", x, a) if options.transpose else ("...ok,...k->...o", a, x)
+    return jnp.einsum(*spelling, precision=lax.Precision.HIGHEST, preferred_element_type=dtype)
+
+
+def _two_row_dot(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax.Array:
+    """On a CPU, only a product with several rows gets XLA's fast bfloat16 routine."""
+    return _dot(a[None], jnp.stack([x, jnp.zeros_like(x)]), options, dtype)[0]
+
+
+def _in_chunks(
+    multiply: _Multiply, a: jax.Array, x: jax.Array, options: Options, dtype: DType
+) -> jax.Array:
+    """Makes the chunks a batch axis. Chunks that divide the terms spare a padded copy."""
+    terms = x.shape[-1]
+    sizes = range(_CHUNK_TERMS, _CHUNK_TERMS // 8, -1)
+    size = next((size for size in sizes if terms % size == 0), _CHUNK_TERMS)
+    a = _cut(a, -2, size) if options.transpose else _cut(a, -1, size).swapaxes(-2, -3)
+    sums = multiply(a, _cut(x, -1, size), options, dtype)
+    while sums.shape[-2] > 1:
+        # XLA would join sums that follow each other into one chain again.
+        sums = _cut(lax.optimization_barrier(sums), -2, min(sums.shape[-2], 2 * _BRANCHES)).sum(-2)
+    return sums[..., 0, :]
+
+
+def _cut(array: jax.Array, axis: int, size: int) -> jax.Array:
+    """Splits an axis in two, the second of this size, and fills it up with zeros."""
+    axis, length = axis % array.ndim, array.shape[axis]
+    padding = [
+        (0, round_up(length, size) - length if at == axis else 0) for at in range(array.ndim)
+    ]
+    shape = (*array.shape[:axis], ceil_div(length, size), size, *array.shape[axis + 1 :])
+    return jnp.pad(array, padding).reshape(shape)
+
+
+def _in_steps(operands: Operands, options: Options, dtype: DType, size: int) -> jax.Array:
+    """A loop that multiplies `size` terms at a time."""
+    axis = -2 if options.transpose else -1
+    sizes = blocks.block_sizes(options.block, operands.a.shape)
+    steps, rest = divmod(operands.x.shape[-1], size)
+
+    def step(number: Any, length: int = size) -> jax.Array:
+        start, own_sizes, scale = number * size, list(sizes), operands.scale
+        if scale is not None:
+            own_sizes[axis], places = blocks.cut_blocks(sizes[axis], start, length, size)
+            scale = blocks.take_scales(scale, {axis: places})
+        a = lax.dynamic_slice_in_dim(operands.a, start, length, axis)
+        x = lax.dynamic_slice_in_dim(operands.x, start, length, -1)
+        own = dataclasses.replace(options, block=(own_sizes[0], own_sizes[1]))
+        return _dot(_matrix(Operands(a, x, scale=scale), own, dtype), x, own, dtype)
+
+    sums = [_add_up(step, 0, steps)] if steps else []
+    return functools.reduce(jnp.add, sums + ([step(steps, rest)] if rest else []))
+
+
+def _add_up(term: Callable[[Any], jax.Array], first: Any, count: int) -> jax.Array:
+    """The sum of `count` terms from `first` on, in nested loops that keep each chain short."""
+    if count == 1:
+        return term(first)
+    each = 1 if count <= 2 * _BRANCHES else ceil_div(count, _BRANCHES)
+    branches, rest = divmod(count, each)
+    zeros = jnp.zeros_like(jax.eval_shape(term, first))
+    total = lax.fori_loop(
+        0, branches, lambda at, total: total + _add_up(term, first + at * each, each), zeros
+    )
+    return total + _add_up(term, first + branches * each, rest) if rest else total
