@@ -33,6 +33,10 @@ def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, jaxops=jaxops)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--target", help="Run the kernels with the plans of this chip, such as sm_89.")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")

@@ -7,6 +7,10 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+
+import jaxops
+from jaxops._core.chip import assume_chip, target_chip
 
 ON_GPU = jax.default_backend() == "gpu"
 # On a GPU, "ffi" serves only the fp8 paths.
@@ -41,6 +45,19 @@ def assert_same_bits(actual, expected):
 def keeps_subnormals(implementation):
     """XLA flushes them on the CPU, and there it also does the interpreter's arithmetic."""
     return ON_GPU or implementation == "ffi"
+
+
+def runnable_target(name):
+    """A target whose kernels run here. A GPU keeps its size, and skips what it cannot run."""
+    if not ON_GPU:
+        return jaxops.target(name)
+    with assume_chip(None):
+        local = target_chip()
+    with jaxops.target(name, multiprocessors=local.multiprocessors):
+        chip = target_chip()
+    if chip.instructions not in local.instructions:
+        pytest.skip(f"{local.name} cannot run the kernels of {name}")
+    return assume_chip(chip)
 
 
 def in_new_process(*arguments, **settings):

@@ -94,7 +94,8 @@ def describe(capability: Capability, multiprocessors: int | None = None) -> Chip
     )
 
 
-_OLDEST_WITH_KERNELS = describe((9, 0))
+# Its kernels run on every later chip too.
+_OLDEST_WITH_KERNELS = describe((8, 0))
 
 _requested = jax.make_user_context(None)
 
@@ -102,8 +103,8 @@ _requested = jax.make_user_context(None)
 def target(name: str, *, multiprocessors: int | None = None) -> AbstractContextManager[None]:
     """Plans, explains, lowers and exports for a GPU that need not be here.
 
-    Outside it, the target is the default device. A machine without a GPU gets the oldest chip
-    that has Pallas kernels. The target is part of `jit`'s cache keys.
+    Outside it, the target is the default device. A machine without a GPU gets "sm_80", whose
+    kernels run on every later chip. The target is part of `jit`'s cache keys.
 
     Args:
       name: A compute capability, such as "sm_80" for an A100 or "sm_90" for an H100.
@@ -112,7 +113,7 @@ def target(name: str, *, multiprocessors: int | None = None) -> AbstractContextM
 
     Example:
       >>> x = jax.ShapeDtypeStruct((8, 4096), jnp.bfloat16)
-      >>> with jaxops.target("sm_90", multiprocessors=114):
+      >>> with jaxops.target("sm_89", multiprocessors=58):
       ...     lowered = jax.jit(jaxops.rms_norm).trace(x).lower(lowering_platforms=("cuda",))
       >>> "mosaic_gpu" in lowered.as_text()
       True
@@ -127,8 +128,8 @@ def target(name: str, *, multiprocessors: int | None = None) -> AbstractContextM
     return assume_chip(describe((int(match[1]), int(match[2])), multiprocessors))
 
 
-def assume_chip(chip: Chip) -> AbstractContextManager[None]:
-    """`target` for any chip. It holds for the current thread."""
+def assume_chip(chip: Chip | None) -> AbstractContextManager[None]:
+    """`target` for any chip, or with None for the default one. It holds for the current thread."""
     return _requested(chip)
 
 

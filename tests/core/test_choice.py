@@ -14,11 +14,22 @@ def cuda_text(fn, *args):
 
 
 @pytest.mark.parametrize("op", [jaxops.rms_norm, jaxops.gemv, jaxops.allclose])
-def test_hopper_gets_a_kernel_and_older_chips_the_reference(op):
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_121"])
+def test_chips_since_ampere_get_a_kernel_and_older_ones_the_reference(op, target):
     arguments = jnp.ones((64, 64)), jnp.ones((64, 64) if op is jaxops.allclose else 64)
-    assert "mosaic_gpu" in cuda_text(op, *arguments)
-    with jaxops.target("sm_75"):
-        assert "mosaic_gpu" not in cuda_text(op, *arguments)
+    with jaxops.target(target):
+        assert ("mosaic_gpu" in cuda_text(op, *arguments)) == (target != "sm_75")
+
+
+def test_fp8_kernels_need_the_conversions_of_ada():
+    def product(a):
+        return jaxops.gemv(a, jnp.ones(64), implementation="pallas")
+
+    a = jnp.ones((64, 64), "float8_e4m3fn")
+    with jaxops.target("sm_89"):
+        assert "mosaic_gpu" in cuda_text(product, a)
+    with jaxops.target("sm_86"), pytest.raises(ValueError, match=r"sm_89 or later.* is sm_86"):
+        cuda_text(product, a)
 
 
 def test_other_platforms_get_the_reference():

@@ -64,7 +64,7 @@ def test_clusters_agree_on_a_busy_chip():
         jax.tree.map(assert_same_bits, program(-x if repeat % 2 else x), expected[repeat % 2])
 
 
-def test_long_rows_never_meet_the_notes_of_an_earlier_call():
+def test_long_rows_never_meet_the_statistics_of_an_earlier_call():
     x = jnp.asarray(normal(0, (40, 200000), "bfloat16"))
     scales = 2.0 ** jnp.arange(30, dtype="bfloat16")
 

@@ -10,10 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._core.chip import assume_chip, describe, target_chip
+from jaxops._core.chip import Chip, Instructions, assume_chip, describe, requested_chip, target_chip
 from jaxops._core.choice import Kernel, dtype_refusal
 from jaxops._core.dtypes import HOPPER_FP8S, KERNEL_FLOATS
+
+# Making a user context is not thread-safe, so that of the plans is made when jaxops is imported.
+from jaxops._core.mosaic import plans  # noqa: F401
 from jaxops._core.shapes import is_static
+
+# With two multiprocessors, small inputs take the loops that large ones take on a GPU.
+_SMALL_HOPPER = dataclasses.replace(describe((9, 0)), multiprocessors=2)
 
 # JAX's GPU interpreter keeps its simulated memory in global state.
 _interpreter_lock = threading.Lock()
@@ -29,22 +35,22 @@ def pallas_kernel(module_name: str) -> Kernel:
     def refusal(operands: Any, options: Any, platform: str) -> str | None:
         if platform not in ("cuda", "cpu"):
             return "it needs an NVIDIA GPU"
-        if platform == "cuda" and (capability := target_chip().compute_capability) < (9, 0):
-            return (
-                f"it needs compute capability 9.0, and this GPU has {capability[0]}.{capability[1]}"
-            )
         if not all(is_static(operand.shape) for operand in jax.tree.leaves(operands)):
             return "a size is symbolic"
-        allowed = KERNEL_FLOATS + HOPPER_FP8S
-        return dtype_refusal(operands, options, allowed) or module().refusal(operands, options)
+        if reason := dtype_refusal(operands, options, KERNEL_FLOATS + HOPPER_FP8S):
+            return reason
+        if platform == "cuda" and (reason := _missing_instructions(operands, options)):
+            return reason
+        with assume_chip(_chip_for(platform)):
+            return module().refusal(operands, options)
 
     def drawback(operands: Any, options: Any, platform: str) -> str | None:
         return module().drawback(operands, options)
 
     def run(operands: Any, options: Any, platform: str) -> Sequence[jax.Array]:
-        def trace(operands: Any) -> Any:
+        def trace(operands: Any) -> Sequence[jax.Array]:
             # Kernels count in int32 and take their constants as float32.
-            with jax.enable_x64(False):
+            with jax.enable_x64(False), assume_chip(_chip_for(platform)):
                 return module().run(operands, options)
 
         return trace(operands) if platform == "cuda" else _interpret(trace, operands)
@@ -52,17 +58,34 @@ def pallas_kernel(module_name: str) -> Kernel:
     return Kernel(run, refusal, drawback, interpreted_on_cpu=True)
 
 
-def _interpret(trace: Callable[[Any], Any], operands: Any) -> Any:
+def _chip_for(platform: str) -> Chip:
+    if platform == "cuda":
+        return target_chip()
+    return dataclasses.replace(requested_chip() or _SMALL_HOPPER, interpreted=True)
+
+
+def _missing_instructions(operands: Any, options: Any) -> str | None:
+    chip = target_chip()
+    if Instructions.MMA not in chip.instructions:
+        return f"it needs sm_80 or later, and the target is {chip.name}"
+    has_fp8 = dtype_refusal(operands, options, KERNEL_FLOATS) is not None
+    if has_fp8 and Instructions.FP8 not in chip.instructions:
+        return f"its fp8 conversions need sm_89 or later, and the target is {chip.name}"
+    return None
+
+
+def _interpret[Operands](
+    trace: Callable[[Operands], Sequence[jax.Array]], operands: Operands
+) -> Sequence[jax.Array]:
     """The interpreter has ordered effects, which a lowering rule can only hide in a callback."""
     types = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), operands)
-    with assume_chip(dataclasses.replace(describe((9, 0)), multiprocessors=2, interpreted=True)):
-        traced = jax.jit(trace).trace(types)
+    traced = jax.jit(trace).trace(types)
 
     @functools.cache
-    def compiled() -> Any:
+    def compiled() -> jax.stages.Compiled:
         return traced.lower(lowering_platforms=("cpu",)).compile()
 
-    def call(operands: Any) -> Any:
+    def call(operands: Operands) -> Sequence[np.ndarray]:
         with _interpreter_lock:
             return jax.tree.map(np.asarray, compiled()(operands))
 

@@ -1,25 +1,25 @@
-"""How many blocks the chip runs at once."""
+"""How many blocks a chip runs at once."""
 
-from jaxops._core.chip import target_chip
-from jaxops._core.mosaic.layout import THREADS
+from jaxops._core.chip import Chip
+from jaxops._core.mosaic.threads import THREADS
 from jaxops._core.shapes import round_up
 
+# These are the same on every chip since Ampere.
 MOST_REGISTERS = 255
-# The shared memory of a multiprocessor that blocks may use.
-SHARED_BYTES = 227 * 2**10
 _REGISTER_FILE = 65536
-_MOST_BLOCKS = 16
+_REGISTER_ALLOCATION_UNIT = 8
 
 
-def fitting_teams(team_size: int, blocks_each: int = 1) -> int:
-    """The teams that fit when every multiprocessor holds `blocks_each` blocks."""
-    multiprocessors = target_chip().multiprocessors
-    # A cluster lies within one group of multiprocessors, and large ones leave gaps.
-    usable = multiprocessors if team_size <= 2 else multiprocessors * 10 // 11
-    return max(1, usable * blocks_each // team_size)
+def resident_clusters(chip: Chip, cluster_size: int, blocks_per_multiprocessor: int = 1) -> int:
+    """The clusters that run at once. A lone block counts as a cluster of one."""
+    usable = chip.multiprocessors
+    if cluster_size > 2:
+        # A cluster lies within one GPC, so large ones leave gaps: 12 of an H100's 132.
+        usable = usable * 10 // 11
+    return max(1, usable * blocks_per_multiprocessor // cluster_size)
 
 
-def resident_teams(registers: int, team_size: int = 1) -> int:
-    """The teams that fit when each thread uses `registers`."""
-    allocated = round_up(min(registers, MOST_REGISTERS), 8) * THREADS
-    return fitting_teams(team_size, min(_MOST_BLOCKS, _REGISTER_FILE // allocated))
+def blocks_per_multiprocessor(chip: Chip, registers: int) -> int:
+    """The blocks that fit when each thread uses this many registers."""
+    allocated = round_up(min(registers, MOST_REGISTERS), _REGISTER_ALLOCATION_UNIT)
+    return min(chip.threads_per_multiprocessor, _REGISTER_FILE // allocated) // THREADS

@@ -1,14 +1,14 @@
-"""Products of a matrix tile with up to 16 vectors on the tensor cores, straight from registers.
+"""Products of a matrix tile with up to 16 vectors by `mma.sync`, straight from registers.
 
 A sum does not depend on the order of its terms, so the elements that a thread loaded can stand
 in any slots of an MMA fragment, provided that the vectors use the same slots. That keeps loads
-16 bytes wide and needs no shared memory. Each warp takes its own share of the contraction.
+16 bytes wide and needs no shared memory. Each warp takes its own share of the terms.
 """
 
 import dataclasses
 import functools
 import operator
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -17,16 +17,20 @@ from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
 
 from jaxops._core.chip import target_chip
-from jaxops._core.mosaic.layout import WARPS, Deal, Layout, with_registers
+from jaxops._core.mosaic.layout import Layout
+from jaxops._core.mosaic.registers import from_registers
+from jaxops._core.mosaic.threads import WARPS, WIDEST_SUMMED_VECTOR, AxisLayout
+from jaxops._core.shapes import Shape
 
 # An m16n8k16 instruction spreads a fragment over 8 groups of 4 lanes, 4 terms a lane.
 GROUPS = 8
 LANES_PER_GROUP = 4
-TERMS_PER_LANE = 4
-# The tensor cores truncate as they add, so only eight instructions share an accumulator.
-CHAIN_TERMS = 8 * TERMS_PER_LANE
+TERMS_PER_INSTRUCTION = 4
+# The tensor cores truncate as they add, so only this many instructions share an accumulator.
+CHAINED_INSTRUCTIONS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,39 +39,44 @@ class TensorCoreTile:
 
     transposed: bool
     vector_lanes: int
-    output_run: int
-    term_run: int
-    load_length: int
-    """The terms that one aligned load can take."""
+    """The groups of lanes that hold different vectors."""
+    outputs_per_lane: int
+    terms_per_lane: int
+    terms_per_load: int
+    """The neighbouring terms that one aligned load can take."""
 
     @property
-    def terms(self) -> Deal:
-        return Deal(WARPS, LANES_PER_GROUP, self.term_run)
+    def terms(self) -> AxisLayout:
+        return AxisLayout(WARPS, LANES_PER_GROUP, self.terms_per_lane)
 
     @property
-    def outputs(self) -> Deal:
-        return Deal(lanes=GROUPS, run=self.output_run)
+    def outputs(self) -> AxisLayout:
+        return AxisLayout(lanes=GROUPS, vector_width=self.outputs_per_lane)
 
     @property
     def matrix_layout(self) -> Layout:
         if self.transposed:
             return Layout.of(self.terms, self.outputs, lane_order=(1, 0))
-        return Layout.of(self.outputs, self.terms, vector=self.load_length)
+        return Layout.of(self.outputs, self.terms, register_width=self.terms_per_load)
 
     @property
     def vectors_layout(self) -> Layout:
-        return Layout.of(Deal(lanes=self.vector_lanes), self.terms, vector=min(8, self.load_length))
+        # A load takes at most eight of their 16-bit elements.
+        width = min(8, self.terms_per_load)
+        return Layout.of(AxisLayout(lanes=self.vector_lanes), self.terms, register_width=width)
 
     @property
     def product_layout(self) -> Layout:
-        outputs = Deal(lanes=LANES_PER_GROUP, run=2 * self.output_run)
         return Layout.of(
-            Deal(warps=WARPS), Deal(lanes=self.vector_lanes), outputs, vector=self._product_vector
+            AxisLayout(warps=WARPS),
+            AxisLayout(lanes=self.vector_lanes),
+            AxisLayout(lanes=LANES_PER_GROUP, vector_width=2 * self.outputs_per_lane),
+            register_width=self._product_width,
         )
 
     @property
-    def _product_vector(self) -> int:
-        return min(self.output_run, 4)
+    def _product_width(self) -> int:
+        return min(self.outputs_per_lane, WIDEST_SUMMED_VECTOR)
 
     def multiply(self, matrix: jax.Array, vectors: jax.Array) -> jax.Array:
         """Each warp's share of the product, as float32 `[warp, v, o]`."""
@@ -84,25 +93,29 @@ class TensorCoreTile:
     def _interpret(self, matrix: jax.Array, vectors: jax.Array) -> jax.Array:
         """The interpreter has no MMA."""
         matrix, vectors = (
-            tile.astype(jnp.float32).reshape(len(tile), -1, WARPS, self.terms.granule // WARPS)
+            tile.astype(jnp.float32).reshape(len(tile), -1, WARPS, self.terms.span // WARPS)
             for tile in (matrix, vectors)
         )
         return jnp.einsum("oiwj,viwj->wvo", matrix, vectors, precision=lax.Precision.HIGHEST)
 
-    def _emit(self, matrix: Any, vectors: Any, shape: tuple[int, ...]) -> Any:
+    def _emit(
+        self, matrix: mgpu.FragmentedArray, vectors: mgpu.FragmentedArray, shape: Shape
+    ) -> mgpu.FragmentedArray:
         fragments = mgpu.MMALayouts(matrix.mlir_dtype)
         float32 = mgpu_utils.dtype_to_ir_type(jnp.float32)
+        chain_terms = CHAINED_INSTRUCTIONS * TERMS_PER_INSTRUCTION
         outputs = _thread_elements(matrix).T if self.transposed else _thread_elements(matrix)
         # A thread holds one vector or two. A single one fills both halves of the fragment.
-        held_vectors = _thread_elements(vectors)
-        sums = np.empty((len(held_vectors), len(outputs), 2), object)
+        own_vectors = _thread_elements(vectors)
+        sums = np.empty((len(own_vectors), len(outputs), 2), object)
         for output, terms in enumerate(outputs):
             chains = []
-            for start in range(0, len(terms), CHAIN_TERMS):
+            for start in range(0, len(terms), chain_terms):
                 total = mgpu.FragmentedArray.splat(mgpu.c(0, float32), (64, 8), fragments.acc)
-                for first in range(start, min(start + CHAIN_TERMS, len(terms)), TERMS_PER_LANE):
+                end = min(start + chain_terms, len(terms))
+                for first in range(start, end, TERMS_PER_INSTRUCTION):
                     pairs = (slice(first, first + 2), slice(first + 2, first + 4))
-                    left = [held_vectors[half, pair] for pair in pairs for half in (0, -1)]
+                    left = [own_vectors[half, pair] for pair in pairs for half in (0, -1)]
                     total = mgpu.mma(
                         total,
                         _from_elements(left, (64, 16), fragments.lhs),
@@ -111,25 +124,26 @@ class TensorCoreTile:
                 chains.append(total)
             total = functools.reduce(operator.add, chains)
             halves = np.array([_elements(register) for register in total.registers.flat])
-            sums[:, output] = halves[: len(held_vectors)]
-        # A lane now has the sums of two neighbouring groups, each for a run of outputs.
-        in_order = sums.reshape(len(held_vectors), -1, self.output_run, 2).swapaxes(2, 3)
+            sums[:, output] = halves[: len(own_vectors)]
+        # A lane now has the sums of two neighbouring groups, each for `outputs_per_lane` outputs.
+        in_order = sums.reshape(len(own_vectors), -1, self.outputs_per_lane, 2).swapaxes(2, 3)
         return _from_elements(
-            in_order.reshape(-1, self._product_vector), shape, self.product_layout.mosaic.to_mgpu()
+            in_order.reshape(-1, self._product_width), shape, self.product_layout.mosaic.to_mgpu()
         )
 
 
-def _elements(register: Any) -> Any:
-    length = register.type.shape[0]
-    elements = np.empty(length, object)
-    for at in range(length):
+def _elements(register: ir.Value) -> np.ndarray:
+    """A register's elements, each as a vector of one."""
+    elements = np.empty(ir.VectorType(register.type).shape, object)
+    for at in range(len(elements)):
         elements[at] = mgpu_utils.vector_slice(register, slice(at, at + 1))
     return elements
 
 
-def _thread_elements(tile: Any) -> Any:
+def _thread_elements(tile: mgpu.FragmentedArray) -> np.ndarray:
     """The elements of a 2-D tile that one thread holds, as a 2-D array in the tile's order."""
     layout = tile.layout
+    assert isinstance(layout, mgpu.TiledLayout)
     tiled_shape = (*tile.registers.shape[:-1], layout.vector_length)
     elements = np.concatenate([_elements(register) for register in tile.registers.flat])
     along_rows = np.array(layout.tiling.tile_dimension(0))
@@ -138,6 +152,8 @@ def _thread_elements(tile: Any) -> Any:
     return elements.reshape(tiled_shape).transpose(order).reshape(rows, -1)
 
 
-def _from_elements(registers: Any, shape: tuple[int, ...], layout: Any) -> Any:
+def _from_elements(
+    registers: Iterable[np.ndarray], shape: Shape, layout: mgpu.TiledLayout
+) -> mgpu.FragmentedArray:
     packed = [mgpu_utils.vector_concat(list(elements)) for elements in registers]
-    return with_registers(packed, shape, layout)
+    return from_registers(packed, shape, layout)

@@ -1,36 +1,39 @@
 """The two ways in which kernels quantise."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxops._core import fp8
+from jaxops._core.dtypes import DType
 from jaxops._core.shapes import merge_axes
 from jaxops._ops.quantize import reference
 from jaxops._ops.quantize.signature import Operands, Options
 from jaxops._ops.rms_norm import signature as norm
 
+# (x, packed scales, the rows and columns of a block, the fp8 dtype) -> bytes
+type Encode = Callable[[jax.Array, jax.Array, tuple[int, int], DType], jax.Array]
 
-def quantize_with(
+
+def quantize_by(
     operands: Operands,
     options: Options,
     *,
-    by_rows: Callable[[norm.Operands, norm.Options], Sequence[jax.Array]],
+    by_rows: Callable[[jax.Array, fp8.Fp8], Sequence[jax.Array]],
     longest_row: float,
-    encode: Callable[[jax.Array, jax.Array, tuple[int, int], Any], jax.Array],
+    encode: Encode,
 ) -> list[jax.Array]:
-    """Blocks within a row take one pass through the norm's kernel, without the norm.
+    """Blocks within a row become the rows of a matrix, which `by_rows` quantises in one pass.
 
-    For other blocks XLA finds the scales, and `encode(x, scale, block sizes, dtype)` divides.
+    For other blocks XLA finds the scales, and `encode` divides by them.
     """
     (x, given), recipe = operands, options.recipe
     group = fp8.row_group(recipe.block, x.shape)
     if given is None and group and group <= longest_row:
-        rows = norm.Operands(x.reshape(-1, group), None, None, None)
-        by_row = fp8.Fp8(recipe.dtype, "row", recipe.scale_dtype)
-        codes, scale = by_rows(rows, norm.Options((-1,), None, 0.0, jnp.dtype(jnp.float32), by_row))
+        codes, scale = by_rows(
+            x.reshape(-1, group), fp8.Fp8(recipe.dtype, "row", recipe.scale_dtype)
+        )
         return [codes.reshape(x.shape), scale.reshape(*x.shape[:-1], -1)]
 
     scale = reference.find_scale(x, options) if given is None else given
@@ -40,6 +43,25 @@ def quantize_with(
         x.reshape(*x_batch, *x.shape[-2:]),
         scale.reshape(*scale_batch, *scale.shape[-2:]),
         fp8.block_sizes(recipe.block, x.shape),
-        recipe.dtype,
+        jnp.dtype(recipe.dtype),
     ).reshape(*batch, *x.shape[-2:])
     return [codes, scale] if given is None else [codes]
+
+
+def quantize_with(
+    operands: Operands,
+    options: Options,
+    *,
+    by_rows: Callable[[norm.Operands, norm.Options], Sequence[jax.Array]],
+    longest_row: float,
+    encode: Encode,
+) -> list[jax.Array]:
+    """`quantize_by` for the native handlers, whose norm also quantises rows without normalising."""
+
+    def through_norm(x: jax.Array, recipe: fp8.Fp8) -> Sequence[jax.Array]:
+        only_quantise = norm.Options((-1,), None, 0.0, jnp.dtype(jnp.float32), recipe)
+        return by_rows(norm.Operands(x, None, None, None), only_quantise)
+
+    return quantize_by(
+        operands, options, by_rows=through_norm, longest_row=longest_row, encode=encode
+    )

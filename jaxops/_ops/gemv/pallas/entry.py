@@ -1,44 +1,49 @@
-"""Which gemv calls the contraction kernel serves."""
+"""Which gemv calls the kernel serves."""
 
 import functools
 import math
 
 import jax.numpy as jnp
 
-from jaxops._core.mosaic.layout import THREADS
-from jaxops._core.mosaic.tiling import INT32_LIMIT
+from jaxops._core.mosaic.column_tile import TALLEST_USUAL_TILE
+from jaxops._core.mosaic.plans import INT32_LIMIT
 from jaxops._ops.gemv import batches
-from jaxops._ops.gemv.pallas.contraction import contract
+from jaxops._ops.gemv.pallas import kernel
 from jaxops._ops.gemv.signature import MOST_VECTORS, Operands, Options
+
+# From this many matrices, of at most this many elements, a block has too little to do.
+_MANY_MATRICES = 256
+_SMALL_MATRIX_ELEMENTS = 2**13
+# The same holds for several vectors shorter than this, by whether the matrix is transposed.
+_SHORT_VECTOR = {False: 256, True: 96}
+# With 16 float32 vectors, cuBLAS took 76 us to our 92, and 59 us to our 170 when transposed.
+_MOST_FLOAT32_VECTORS = {False: 8, True: 4}
 
 
 def refusal(operands: Operands, options: Options) -> str | None:
     vectors = min(MOST_VECTORS, batches.vector_count(operands))
     rows, columns = operands.a.shape[-2:]
-    if (
-        max(min(rows, 2 * THREADS), vectors) * columns >= INT32_LIMIT
-        or vectors * rows >= INT32_LIMIT
-    ):
+    tile_reach = min(rows, TALLEST_USUAL_TILE) * columns
+    if max(tile_reach, vectors * columns, vectors * rows) >= INT32_LIMIT:
         return f"a tile of a {rows} by {columns} matrix would need 64-bit offsets"
     return batches.refusal(operands, options)
 
 
 def drawback(operands: Operands, options: Options) -> str | None:
-    if operands.a.dtype.itemsize == 1 or options.indexed:
+    """In these cases XLA's sums are short enough for the bound."""
+    a, x = operands.a, operands.x
+    if a.dtype.itemsize == 1 or options.indexed:
         return None
-    vectors, terms = batches.vector_count(operands), operands.x.shape[-1]
-    # In these two cases a block has little to do, and XLA's sums are short enough for the bound.
-    matrices = math.prod(operands.a.shape[:-2])
-    if vectors == 1 and matrices >= 256 and operands.a.size <= 2**13 * matrices:
+    vectors, terms, matrices = batches.vector_count(operands), x.shape[-1], math.prod(a.shape[:-2])
+    is_many_small = matrices >= _MANY_MATRICES and a.size <= _SMALL_MATRIX_ELEMENTS * matrices
+    if vectors == 1 and is_many_small:
         return "XLA is faster for many small matrices"
-    is_short = terms < (96 if options.transpose else 256)
-    if vectors > 1 and is_short and operands.a.dtype == operands.x.dtype:
+    if vectors > 1 and terms < _SHORT_VECTOR[options.transpose] and a.dtype == x.dtype:
         return f"XLA is faster for several vectors of {terms} elements"
-    # With 16 vectors, cuBLAS took 76 us to our 92, and 59 us to our 170 when transposed.
-    most = 4 if options.transpose else 8
-    if operands.a.dtype == jnp.float32 and vectors > most:
+    most = _MOST_FLOAT32_VECTORS[options.transpose]
+    if a.dtype == jnp.float32 and vectors > most:
         return f"XLA is faster for more than {most} float32 vectors"
     return None
 
 
-run = functools.partial(batches.run_flat, contract)
+run = functools.partial(batches.run_flat, kernel.run)

@@ -1,31 +1,28 @@
-"""What a plan for the contraction kernel depends on."""
+"""What a plan for the gemv kernel depends on."""
 
 import dataclasses
 
 import numpy as np
 
-from jaxops._core.dtypes import DType
+from jaxops._core.dtypes import FP8S, DType
+from jaxops._core.mosaic.split_k import Reduction
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
-    matrices: int
-    vectors: int
-    outputs: int
-    terms: int
-    transposed: bool
-    a_dtype: DType
-    x_dtype: DType | None
+class Problem(Reduction):
+    x_dtype: DType
     scale_dtype: DType | None
     block: tuple[int, int]
+    """The rows and columns of the matrix that share a scale."""
 
     @property
-    def size_in_bytes(self) -> int:
-        return self.matrices * self.outputs * self.terms * self.a_dtype.itemsize
+    def is_fp8(self) -> bool:
+        return self.a_dtype in FP8S
 
     @property
-    def row_bytes(self) -> int:
-        return (self.outputs if self.transposed else self.terms) * self.a_dtype.itemsize
+    def all_outputs(self) -> int:
+        """Those of one vector, over all matrices."""
+        return self.matrices * self.outputs
 
     @property
     def has_wider_vectors(self) -> bool:

@@ -2,39 +2,47 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxops._core import fp8
+from jaxops._core.chip import target_chip
 from jaxops._core.dtypes import DType
+from jaxops._core.mosaic.cluster import Cluster
 from jaxops._core.mosaic.launch import launch
-from jaxops._core.mosaic.layout import THREADS, convert
+from jaxops._core.mosaic.memory import convert
+from jaxops._core.mosaic.plans import choose_plan
 from jaxops._core.mosaic.ptx import start_loads
-from jaxops._core.mosaic.team import LARGEST_TEAM, Team
+from jaxops._core.mosaic.rows.grid import RowGrid
+from jaxops._core.mosaic.rows.tile_plan import ONE_ARRAY, longest_whole_row
+from jaxops._core.mosaic.rows.view import TileView
 from jaxops._core.mosaic.tiling import Index
-from jaxops._core.shapes import Shape, full_shape
+from jaxops._core.shapes import full_shape
 from jaxops._ops.rms_norm import math, rows
-from jaxops._ops.rms_norm.pallas import tile_plan
-from jaxops._ops.rms_norm.pallas.relay import Relay
-from jaxops._ops.rms_norm.pallas.row_grid import RowGrid
-from jaxops._ops.rms_norm.pallas.summary import Notes, Summary, summarise
-from jaxops._ops.rms_norm.pallas.tile import Rows, RowTile
-from jaxops._ops.rms_norm.pallas.tile_plan import Capacity
+from jaxops._ops.rms_norm.pallas import forward_plan, look_back
+from jaxops._ops.rms_norm.pallas.limits import offsets_refusal
+from jaxops._ops.rms_norm.pallas.statistics import Statistics, WholeRows, reduce_rows
 from jaxops._ops.rms_norm.signature import Operands, Options
 
-# A thread has registers for 64 elements.
-_HELD = 64 * THREADS
-CAPACITY = Capacity(_HELD, _HELD, _HELD, longest_run=8, wanted_blocks=1024)
-LONGEST_QUANTISED = LARGEST_TEAM * CAPACITY.in_team
+
+class _Results(NamedTuple):
+    """Their types, or their refs. `y` holds bytes where there is a `scale`."""
+
+    y: Any
+    scale: Any
+    sum: Any
 
 
 def refusal(operands: Operands, options: Options) -> str | None:
-    if options.recipe and (length := rows.row_length(operands, options)) > LONGEST_QUANTISED:
-        return f"it quantises rows of at most {LONGEST_QUANTISED} elements, and these have {length}"
-    return tile_plan.refusal(operands, options) or rows.forward_refusal(operands, options)
+    length, longest = (
+        rows.row_length(operands, options),
+        longest_whole_row(ONE_ARRAY, target_chip()),
+    )
+    if options.recipe and length > longest:
+        return f"it quantises rows of at most {longest} elements, and these have {length}"
+    return offsets_refusal(operands, options) or rows.forward_refusal(operands, options)
 
 
 def drawback(operands: Operands, options: Options) -> str | None:
@@ -47,97 +55,76 @@ def run(operands: Operands, options: Options) -> list[jax.Array]:
     recipe, stored = options.recipe, operands.sum_dtype
     group = options.group(shape) if recipe else length
     grid = RowGrid.of(extents, length, rows.row_stride(operands, options), range(len(extents)))
-    planned = tile_plan.plan(grid, stored, CAPACITY, group if group < length else None)
-    flat = grid.shaped(flat, planned)
-    relay, notes = Relay.plan(grid, planned, stored), None
-    read = functools.partial(_read_elements, stored)
-    if planned.parts > 1 and not relay:
+    problem = forward_plan.Problem(grid, stored, group if group < length else None)
+    plan = choose_plan(forward_plan.plan, problem)
+    tile, flat = plan.tile, grid.with_tile_axes(flat, plan.tile)
+
+    def read(view: TileView, refs: Operands) -> Statistics:
+        return Statistics(_load_sum(view, refs, stored))
+
+    statistics = None
+    if plan.passes:
         streams = flat._replace(weight=None, bias=None)
-        notes = summarise(grid, planned, streams, read, with_products=False)
+        statistics = reduce_rows(grid, plan.passes, streams, read, with_products=False)
 
-    def body(at: list[Index], team: Team, refs: tuple[Operands, Any], outputs: Any) -> None:
-        (*at, last), (inputs, note_refs) = at, refs
-        finish = functools.partial(_finish, options, stored, inputs, outputs)
-        if relay:
-            return relay.run(last, functools.partial(read, refs=inputs), finish)
-        tile, own_rows = planned.placed(team, last), grid.rows(planned, at)
-        return finish(tile, own_rows, lambda: note_refs and Summary.load(tile, own_rows, note_refs))
+    def body(
+        at: list[Index], cluster: Cluster, inputs: tuple[Operands, Statistics], outputs: _Results
+    ) -> None:
+        refs, statistics_refs = inputs
+        normalise = functools.partial(_normalise, options, stored, refs, outputs)
+        if plan.look_back:
+            streams = jax.tree.leaves((refs.x, refs.residual))
+            look_back.run_block(plan, at[0], streams, lambda view: read(view, refs), normalise)
+            return
+        *tile_at, chunk = at
+        view = TileView(tile, grid.rows(tile, tile_at), cluster, chunk)
+        normalise(view, (lambda: WholeRows.load(view, statistics_refs)) if plan.passes else None)
 
-    def array_type(row_shape: Shape, dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(planned.in_memory_order(grid.extents, row_shape), dtype)
-
-    output_types = (
-        array_type(planned.row_shape, jnp.uint8 if recipe else options.out_dtype),
-        array_type(planned.row_shape[:-1], fp8.packed_scale_dtype(recipe)) if recipe else None,
-        None if operands.residual is None else array_type(planned.row_shape, stored),
+    array = functools.partial(grid.array_type, tile)
+    types = _Results(
+        y=array(tile.row_shape, jnp.uint8 if recipe else options.out_dtype),
+        scale=array(tile.row_shape[:-1], fp8.packed_scale_dtype(recipe)) if recipe else None,
+        sum=None if operands.residual is None else array(tile.row_shape, stored),
     )
-    results = launch(
-        "rms_norm",
-        body,
-        (flat, notes),
-        output_types,
-        grid=(relay.blocks,) if relay else (*grid.counts(planned), planned.parts),
-        team_size=planned.team_size,
-        swapped_shape=planned.swapped_shape,
-    )
+    results = launch("rms_norm", body, (flat, statistics), types, plan.launch)
     return [result.reshape(*shape[:-1], -1) for result in jax.tree.leaves(results)]
 
 
-def _finish(
+def _normalise(
     options: Options,
     stored: DType,
-    inputs: Operands,
-    outputs: Any,
-    tile: RowTile,
-    own_rows: Rows,
-    find_summary: Callable[[], Summary | None],
+    refs: Operands,
+    outputs: _Results,
+    view: TileView,
+    find_whole_rows: Callable[[], WholeRows] | None,
 ) -> None:
-    y_ref, scale_ref, sum_ref = outputs
+    """`find_whole_rows` is for a chunk. It is called late, as it may wait for other blocks."""
+    assert options.eps is not None
     # Widened only where they are used, these take half the registers until then.
-    parameters = [tile.load(ref, own_rows, None) for ref in (inputs.weight, inputs.bias)]
+    parameters = view.load_all((refs.weight, refs.bias), dtype=None)
     # Up to 11% faster for whole rows along the last axis, and up to 3% slower for others.
-    if tile.team_size == tile.parts == 1 and not tile.width and jax.tree.leaves(parameters):
+    if view.tile.blocks_per_row == 1 and not view.tile.width and jax.tree.leaves(parameters):
         start_loads()
-    y = _load_sum(stored, tile, own_rows, inputs)
-    if sum_ref is not None:
-        tile.store(sum_ref, own_rows, y)
-    if options.eps is not None:
-        if summary := find_summary():
-            inverse = summary.inverse_rms(stored, options.eps)
-        else:
-            inverse = math.inverse_rms(tile, y, stored, options.eps)
-        unit = math.apply_inverse(tile, y, inverse).unit
-        weight, bias = jax.tree.map(lambda value: convert(value, jnp.float32), parameters)
-        y = math.affine(unit, weight, bias, options.weight_offset)
-    if options.recipe:
-        y = _quantize(tile, own_rows, y, options.recipe, scale_ref)
-    tile.store(y_ref, own_rows, y)
+    x = _load_sum(view, refs, stored)
+    if outputs.sum is not None:
+        view.store(outputs.sum, x)
+    if find_whole_rows:
+        inverse = find_whole_rows().inverse_rms(stored, options.eps)
+    else:
+        inverse = math.inverse_rms(view, x, stored, options.eps)
+    unit = math.apply_inverse(view, x, inverse).unit
+    weight, bias = jax.tree.map(lambda value: convert(value, jnp.float32), parameters)
+    y = math.affine(unit, weight, bias, options.weight_offset)
+    if recipe := options.recipe:
+        # `y` has rounding errors of its own, so an exact division would gain nothing.
+        scales = view.find_scales(y, recipe, outputs.scale)
+        y = fp8.encode(y * view.spread(1 / scales), recipe.dtype)
+    view.store(outputs.y, y)
 
 
-def _load_sum(stored: DType, tile: RowTile, own_rows: Rows, refs: Operands) -> jax.Array:
+def _load_sum(view: TileView, refs: Operands, stored: DType) -> jax.Array:
     """What is normalised: `x`, or its rounded sum with the residual."""
-    x: jax.Array = tile.load(refs.x, own_rows)
+    x = view.load(refs.x)
     if refs.residual is None:
         return x
-    return (x + tile.load(refs.residual, own_rows)).astype(stored).astype(jnp.float32)
-
-
-def _read_elements(stored: DType, tile: RowTile, own_rows: Rows, refs: Operands) -> Notes:
-    return Notes(_load_sum(stored, tile, own_rows, refs), None, None)
-
-
-def _quantize(
-    tile: RowTile, own_rows: Rows, y: jax.Array, recipe: fp8.Fp8, scale_ref: Any
-) -> jax.Array:
-    """Stores the scales, and returns the bytes."""
-    scale = fp8.scale_for(tile.largest(fp8.finite_size(y)), recipe)
-    selection = [*own_rows, tile.columns] if tile.group else own_rows
-
-    def store() -> None:
-        tile.layout.without(scale.ndim).store(scale_ref, selection, fp8.pack_scale(scale, recipe))
-
-    if tile.team_size > 1 and not tile.group:
-        lax.cond(tile.team.rank == 0, store, lambda: None)
-    else:
-        store()
-    return fp8.encode(y * tile.spread(1 / scale), recipe.dtype)
+    return (x + view.load(refs.residual)).astype(stored).astype(jnp.float32)

@@ -1,0 +1,114 @@
+"""Operations that Pallas cannot spell, written on a thread's own registers.
+
+The interpreter has no registers, so each has a `jax.numpy` stand-in for it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
+
+from jaxops._core.chip import target_chip
+from jaxops._core.mosaic.layout import Layout
+from jaxops._core.mosaic.ptx import SCALAR, as_scalar
+from jaxops._core.shapes import Shape
+
+_ANY_NOT_FINITE = """{
+    .reg .pred own, any;
+    testp.finite.f32 own, $1;
+    bar.red.or.pred any, 0, !own;
+    selp.u32 $0, 1, 0, any;
+}"""
+
+
+def from_registers(
+    registers: Sequence[ir.Value],
+    shape: Shape,
+    layout: mgpu.TiledLayout,
+    is_signed: bool | None = None,
+) -> mgpu.FragmentedArray:
+    """Inside `inline_mgpu`, the array that a thread's vector registers are part of."""
+    zero = mgpu.c(0, ir.VectorType(registers[0].type).element_type)
+    blank = mgpu.FragmentedArray.splat(zero, shape, layout, is_signed=is_signed)
+    return jax.tree.unflatten(jax.tree.structure(blank), registers)
+
+
+def scalars_of(register: ir.Value) -> list[ir.Value]:
+    return [vector.extract(register, [], [at]) for at in range(*ir.VectorType(register.type).shape)]
+
+
+def vector_of(scalars: Sequence[ir.Value]) -> ir.Value:
+    return vector.from_elements(ir.VectorType.get((len(scalars),), scalars[0].type), scalars)
+
+
+def map_registers(
+    fn: Callable[..., ir.Value],
+    layout: Layout,
+    values: Sequence[jax.Array],
+    result_layout: Layout,
+    result_shape: Shape,
+) -> jax.Array:
+    """Makes each register of a float32 result from the matching ones of the values."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout.mosaic,) * len(values),
+        return_type=plgpu.ShapeDtypeStruct(
+            result_shape, jnp.dtype("float32"), result_layout.mosaic
+        ),
+    )
+    def emit(_: mgpu.LaunchContext, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        registers = list(map(fn, *(array.registers.flat for array in arrays)))
+        return from_registers(registers, result_shape, result_layout.mosaic.to_mgpu())
+
+    return emit(*values)
+
+
+def relabel(value: jax.Array, layout: Layout, twin: Layout) -> jax.Array:
+    """Moves a value to a layout that differs only in how it counts the threads that repeat."""
+    if target_chip().interpreted:
+        return value
+    return map_registers(lambda register: register, layout, [value], twin, value.shape)
+
+
+def sum_vectors(value: jax.Array, layout: Layout, summed: Layout) -> jax.Array:
+    """Adds up each vector of the last axis. `summed` is `layout` with a vector width of 1."""
+    width = layout.spans[-1] // summed.spans[-1]
+    shape = (*value.shape[:-1], value.shape[-1] // width)
+    if target_chip().interpreted:
+        return value.reshape(*shape, width).sum(-1)
+
+    def chain(register: ir.Value) -> ir.Value:
+        # In a chain, each product that is added fuses into a multiply-add.
+        add = functools.partial(arith.addf, fastmath=arith.FastMathFlags.contract)
+        return vector_of([functools.reduce(add, scalars_of(register))])
+
+    return map_registers(chain, layout, [value], summed, shape)
+
+
+def any_not_finite(value: jax.Array, layout: Layout) -> jax.Array:
+    """The same answer in all of a block's threads, at the cost of one barrier.
+
+    Each thread tests the sum of its elements, so values near float32's largest can also give True.
+    """
+    if target_chip().interpreted:
+        return ~jnp.isfinite(value).all()
+
+    @plgpu.inline_mgpu(arg_types=(layout.mosaic,), return_type=SCALAR)
+    def vote(_: mgpu.LaunchContext, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        own = [scalar for register in array.registers.flat for scalar in scalars_of(register)]
+        verdict = mgpu_utils.inline_ptx(
+            _ANY_NOT_FINITE,
+            functools.reduce(arith.addf, own),
+            result_types=ir.IntegerType.get_signless(32),
+            has_side_effects=True,
+            convergent=True,
+        )
+        return as_scalar(verdict)
+
+    return vote(value) != 0

@@ -1,0 +1,128 @@
+"""The gemv kernel: a block streams the terms of a tile of outputs past up to 16 vectors."""
+
+import functools
+from math import prod
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._core import fp8
+from jaxops._core.mosaic import memory
+from jaxops._core.mosaic.cluster import Cluster
+from jaxops._core.mosaic.column_sum import sum_columns
+from jaxops._core.mosaic.launch import launch
+from jaxops._core.mosaic.plans import choose_plan
+from jaxops._core.mosaic.ptx import start_loads
+from jaxops._core.mosaic.scales import ScaleAxis, gather_scales
+from jaxops._core.mosaic.tiling import Index, Window, ravel, unravel
+from jaxops._ops.gemv import math
+from jaxops._ops.gemv.batches import flat_result_shape
+from jaxops._ops.gemv.pallas.mainloop import Tile, in_matrix_order
+from jaxops._ops.gemv.pallas.overflow import mend_overflow
+from jaxops._ops.gemv.pallas.plan import GemvPlan, plan
+from jaxops._ops.gemv.pallas.problem import Problem
+from jaxops._ops.gemv.signature import Operands, Options
+
+
+def run(operands: Operands, options: Options) -> jax.Array:
+    """The kernel for `batches.run_flat`."""
+    *batch, vectors, outputs = flat_result_shape(operands, options)
+    chosen = choose_plan(plan, _problem(operands, options))
+    splits, epilogue_operands = chosen.split_k.splits, _epilogue_operands(operands)
+    if splits > 1:
+        operands = operands._replace(y=None, alpha=None, beta=None)
+    dtype = jnp.float32 if splits > 1 else options.out_dtype
+    result = launch(
+        "gemv",
+        functools.partial(_run_block, chosen, operands, options),
+        # TMA takes few axes, so the leading ones become one.
+        jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), operands),
+        jax.ShapeDtypeStruct((prod(batch), vectors, splits, outputs), dtype),
+        chosen.launch,
+    ).reshape(*batch, vectors, splits, outputs)
+    if splits > 1:
+        return sum_columns(result, options.out_dtype, math.combine, epilogue_operands)
+    return result.squeeze(-2)
+
+
+def _problem(operands: Operands, options: Options) -> Problem:
+    *batch, vectors, outputs = flat_result_shape(operands, options)
+    return Problem(
+        matrices=prod(batch),
+        vectors=vectors,
+        outputs=outputs,
+        terms=operands.x.shape[-1],
+        transposed=options.transpose,
+        a_dtype=options.code_type or operands.a.dtype,
+        x_dtype=operands.x.dtype,
+        scale_dtype=None if operands.scale is None else operands.scale.dtype,
+        block=fp8.block_sizes(options.block, operands.a.shape),
+    )
+
+
+def _epilogue_operands(operands: Operands) -> list:
+    return [operands.y, operands.alpha, operands.beta]
+
+
+def _run_block(
+    plan: GemvPlan,
+    operands: Operands,
+    options: Options,
+    at: list[Index],
+    cluster: Cluster,
+    inputs: Operands,
+    output: jax.Ref,
+) -> None:
+    problem, layout, (matrix, split, tile_number) = plan.problem, plan.mainloop.result_layout, at
+    refs = _matrix_refs(
+        inputs, operands, unravel(matrix, flat_result_shape(operands, options)[:-2])
+    )
+    vectors, outputs = Window(0, problem.vectors), plan.tiles[tile_number]
+
+    # What the end needs is loaded first, so that its latency hides behind the mainloop.
+    epilogue_values = jax.tree.map(
+        lambda ref: memory.load(layout, ref, [vectors, outputs], jnp.float32),
+        _epilogue_operands(refs),
+    )
+    term_scales, output_scales = refs.scale, None
+    if refs.scale is not None and not problem.scales_vary_with_terms:
+        term_scales, output_scales = None, _load_output_scales(plan, refs.scale, outputs)
+    if jax.tree.leaves((epilogue_values, output_scales)):
+        start_loads()
+
+    tile = Tile(refs.a, refs.x, vectors, outputs, options.code_type, term_scales, problem.block)
+    steps = plan.split_k.steps(problem.terms, split, cluster.rank)
+
+    def scaled(sums: jax.Array) -> jax.Array:
+        return sums if output_scales is None else sums * output_scales
+
+    def finish(total: jax.Array) -> None:
+        result = math.combine(total, *epilogue_values)
+        memory.store(layout, output, [matrix, vectors, split, outputs], result)
+
+    sums = scaled(plan.mainloop.sum(tile, steps))
+    if plan.unscaled_sums_can_overflow:
+        sums = mend_overflow(sums, plan.mainloop, tile, steps, scaled)
+    cluster.reduce_to_first(sums, layout, finish)
+
+
+def _load_output_scales(plan: GemvPlan, ref: jax.Ref, outputs: Window) -> jax.Array:
+    """For scales that are the same for all the terms of an output."""
+    problem = plan.problem
+    along_outputs = ScaleAxis(1, outputs.start, problem.block[problem.transposed])
+    axes = in_matrix_order(problem.transposed, along_outputs, ScaleAxis(0, 0, problem.terms))
+    return gather_scales(ref, plan.mainloop.result_layout, plan.sums_shape, axes)
+
+
+def _matrix_refs(refs: Operands, operands: Operands, matrix: list[Index]) -> Operands:
+    """The 2-D parts of the operands that belong to one matrix of the batch."""
+    position: Index = 0
+    if refs.index is not None:
+        index = refs.index[ravel(matrix, operands.index.shape[:-2]), 0, 0]
+        position = math.position_in_stack(index, operands.a.shape[-3])
+
+    def part(ref: jax.Ref, operand: jax.Array) -> jax.Ref:
+        leading = operand.shape[:-2]
+        return ref.at[ravel([*matrix, position][: len(leading)], leading)]
+
+    return jax.tree.map(part, refs, operands)

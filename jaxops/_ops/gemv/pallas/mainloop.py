@@ -1,0 +1,73 @@
+"""A mainloop adds up one block's share of the terms. Each kind uses other instructions for it."""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxops._core.chip import Chip
+from jaxops._core.dtypes import DType
+from jaxops._core.mosaic import memory
+from jaxops._core.mosaic.layout import Layout
+from jaxops._core.mosaic.split_k import SplitK, Steps
+from jaxops._core.mosaic.tiling import Window
+from jaxops._ops.gemv.pallas.problem import Problem
+
+
+class Tile(NamedTuple):
+    """The `vectors` and `outputs` of one block, and the 2-D refs of their matrix."""
+
+    a: jax.Ref
+    x: jax.Ref
+    vectors: Window
+    outputs: Window
+    code_type: DType | None
+    scale: jax.Ref | None
+    """Only scales that vary with the terms are the mainloop's to apply."""
+    scale_block: tuple[int, int]
+    x_factor: float = 1.0
+    """A power of two for the vectors."""
+
+    def load_vectors(self, layout: Layout, terms: Window, dtype: DTypeLike) -> jax.Array:
+        if self.x_factor == 1:
+            return memory.load(layout, self.x, [self.vectors, terms], dtype)
+        wide = memory.load(layout, self.x, [self.vectors, terms], jnp.float32)
+        return memory.convert(wide * self.x_factor, dtype)
+
+
+class Mainloop(Protocol):
+    @property
+    def result_layout(self) -> Layout: ...
+
+    @property
+    def term_span(self) -> int:
+        """The fewest terms that it can load."""
+
+    @property
+    def scales_sums(self) -> bool:
+        """Whether `Tile.scale` goes on short sums, and not on the matrix's values."""
+
+    def narrowed(self) -> "Mainloop":
+        """A slow one with the same `result_layout`, whose narrow loads need few registers."""
+
+    def scratch_bytes(self, problem: Problem, step_terms: int) -> int:
+        """The shared memory that it allocates."""
+
+    def check(self, problem: Problem, chip: Chip, tile_outputs: int) -> None:
+        """Raises unless it can serve the problem."""
+
+    def sum(self, tile: Tile, steps: Steps) -> jax.Array:
+        """The block's float32 `[vector, output]` sums over its steps."""
+
+
+class Schedule(NamedTuple):
+    """What the planner of a mainloop chooses."""
+
+    mainloop: Mainloop
+    tile_outputs: int
+    split_k: SplitK
+
+
+def in_matrix_order[T](transposed: bool, outputs: T, terms: T) -> tuple[T, T]:
+    return (terms, outputs) if transposed else (outputs, terms)
