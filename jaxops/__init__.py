@@ -4,8 +4,8 @@ from jaxops import testing
 from jaxops._core import ffi_library as _ffi_library
 from jaxops._core.chip import target
 from jaxops._core.explain import explain
-from jaxops._core.fp8 import Fp8
 from jaxops._core.quantized import Quantized
+from jaxops._core.recipes import Fp8, Int4, Int8, Mxfp4, Nvfp4
 from jaxops._ops.allclose.api import allclose
 from jaxops._ops.gemv.api import gemv
 from jaxops._ops.quantize.api import quantize
@@ -13,6 +13,10 @@ from jaxops._ops.rms_norm.api import add_rms_norm, rms_norm
 
 __all__ = [
     "Fp8",
+    "Int4",
+    "Int8",
+    "Mxfp4",
+    "Nvfp4",
     "Quantized",
     "add_rms_norm",
     "allclose",

@@ -11,9 +11,18 @@ SUM_BOUND = 2.0**-18
 
 def exact(array):
     if isinstance(array, Quantized):
-        return exact(array.values) * spread(exact(array.scale), array.block, array.shape)
+        scale, zero_point = scaling(array)
+        with np.errstate(invalid="ignore"):
+            return (exact(array.values) - zero_point) * scale
     array = np.asarray(array)
     return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+def scaling(q):
+    """Each element's scale and zero point."""
+    scale = spread(exact(q.scale), q.block, q.shape)
+    zero_point = 0 if q.zero_point is None else spread(exact(q.zero_point), q.block, q.shape)
+    return scale if q.tensor_scale is None else scale * exact(q.tensor_scale), zero_point
 
 
 def _block_of_each(block, shape):
@@ -29,6 +38,19 @@ def spread(scale, block, shape):
     """Each element's scale."""
     spread = np.atleast_2d(scale)[..., *_block_of_each(block, shape)]
     return spread.reshape(shape) if len(shape) < 2 else spread
+
+
+def _largest_in_each_block(magnitudes, block):
+    rows, columns = _block_of_each(block, magnitudes.shape)
+    magnitudes = np.atleast_2d(magnitudes)
+    largest = np.zeros((*magnitudes.shape[:-2], rows.max() + 1, columns.max() + 1))
+    np.maximum.at(largest, (..., rows, columns), magnitudes)
+    return largest.max(keepdims=True) if block == "tensor" else largest
+
+
+def block_maxima(magnitudes, block):
+    """For each element, the largest in its block."""
+    return spread(_largest_in_each_block(magnitudes, block), block, magnitudes.shape)
 
 
 def to_fp8(values, dtype):
@@ -48,11 +70,7 @@ def check_quantized(q, x, recipe, slack=0.0):
     x, largest = exact(x), float(ml_dtypes.finfo(recipe.dtype).max)
     assert (q.shape, q.dtype, q.block) == (x.shape, recipe.dtype, recipe.block)
     assert (q.scale.dtype, q.scale.ndim) == (recipe.scale_dtype, x.ndim)
-    sizes = np.atleast_2d(np.where(np.isfinite(x), abs(x), 0))
-    rows, columns = _block_of_each(recipe.block, x.shape)
-    amax = np.zeros((*sizes.shape[:-2], rows.max() + 1, columns.max() + 1))
-    np.maximum.at(amax, (..., rows, columns), sizes)
-    amax = amax.max(keepdims=True) if recipe.block == "tensor" else amax
+    amax = _largest_in_each_block(np.where(np.isfinite(x), abs(x), 0), recipe.block)
     expected = np.where(amax == 0, 1, np.maximum(amax / largest, 2.0**-126))
     if recipe.scale_dtype != np.float32:
         expected = 2 ** np.ceil(np.log2(expected))

@@ -1,5 +1,6 @@
 """Which elements share a scale, and the grid of scales that an array or a part of it has."""
 
+import functools
 import math
 import operator
 from collections.abc import Hashable, Sequence
@@ -15,12 +16,16 @@ from jaxops._core.sharding.axes import Axis, Shard
 type Block = Literal["tensor", "row", "column"] | tuple[int, int]
 
 # The rows and columns that share a scale. None is the whole axis.
-_NAMED_BLOCKS = {"tensor": (None, None), "row": (1, None), "column": (None, 1)}
+_NAMED_BLOCKS: dict[Block, tuple[int | None, int | None]] = {
+    "tensor": (None, None),
+    "row": (1, None),
+    "column": (None, 1),
+}
 
 
 def check_block(block: Any) -> Block:
     if isinstance(block, str) and block in _NAMED_BLOCKS:
-        return block  # type: ignore[return-value]
+        return block
     try:
         rows, columns = map(operator.index, block)
     except (TypeError, ValueError):
@@ -58,6 +63,12 @@ def within_a_row(block: Block) -> Block:
     """The block that gives each row of a matrix the scales that `block` gives a vector."""
     columns = _sizes(block)[1]
     return "row" if columns is None else (1, columns)
+
+
+def transposed(block: Block) -> Block:
+    if isinstance(block, str):
+        return next(name for name, sizes in _NAMED_BLOCKS.items() if sizes[::-1] == _sizes(block))
+    return block[1], block[0]
 
 
 def spread_scale(scale: jax.Array, block: Block, shape: Shape) -> jax.Array:
@@ -99,10 +110,13 @@ def cut_by_shard(
     return (sizes[0], sizes[1]), places
 
 
-def take_scales(scale: jax.Array, places: dict[int, jax.Array]) -> jax.Array:
+def take_scales[Grids](grids: Grids, places: dict[int, jax.Array]) -> Grids:
+    """Takes the same places from each grid of a pytree."""
     for axis, own in places.items():
-        scale = jnp.take(scale, own, axis, mode="clip")
-    return scale
+        grids = jax.tree.map(
+            functools.partial(jnp.take, indices=own, axis=axis, mode="clip"), grids
+        )
+    return grids
 
 
 def _sizes(block: Block) -> tuple[int | None, int | None]:

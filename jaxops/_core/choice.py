@@ -41,7 +41,7 @@ def dtype_refusal(operands: Any, options: Any, allowed: tuple[DType, ...]) -> st
     named = {name: each.dtype for name, each in operands._asdict().items() if each is not None}
     for name, dtype in (named | options.dtypes).items():
         # Scales and indices have dtypes of their own, which the API has checked.
-        if dtype not in allowed and name not in ("scale", "index"):
+        if dtype not in allowed and name not in ("scale", "index", "zero_point"):
             return f"{name} is {dtype}"
     return None
 

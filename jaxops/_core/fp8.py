@@ -1,6 +1,4 @@
-"""The recipe for block-scaled fp8, and its formulas for the references and the kernels alike."""
-
-import dataclasses
+"""The formulas for scales that the references and the Pallas kernels share."""
 
 import jax
 import jax.numpy as jnp
@@ -8,37 +6,13 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxops._core.blocks import Block, block_sizes, check_block  # noqa: F401
-from jaxops._core.dtypes import E8M0, FP8S, DType, check_dtype, narrow
+from jaxops._core.blocks import Block, block_sizes  # noqa: F401
+from jaxops._core.dtypes import E8M0, DType
+from jaxops._core.formats import FORMATS
+from jaxops._core.recipes import Fp8, Recipe  # noqa: F401
 from jaxops._core.shapes import Shape
 
 _MANTISSA_BITS = 23
-
-
-@dataclasses.dataclass(frozen=True)
-class Fp8:
-    """How to quantise: the fp8 dtype, which elements share a scale, and the scales' dtype.
-
-    Attributes:
-      dtype: `float8_e4m3fn`, `float8_e5m2`, `float8_e4m3fnuz` or `float8_e5m2fnuz`.
-      block: "tensor", "row", "column", or the sizes along the last two axes, such as `(128, 128)`.
-      scale_dtype: `float32`, or `float8_e8m0fnu` for powers of two.
-
-    Example:
-      >>> mxfp8 = jaxops.Fp8(block=(1, 32), scale_dtype=jnp.float8_e8m0fnu)
-      >>> jaxops.quantize(jnp.ones((4, 64)), mxfp8).scale.shape
-      (4, 2)
-    """
-
-    dtype: DTypeLike = jnp.float8_e4m3fn
-    block: Block = "row"
-    scale_dtype: DTypeLike = jnp.float32
-
-    def __post_init__(self) -> None:
-        scale_dtype = check_dtype("scale_dtype", self.scale_dtype, (jnp.dtype(jnp.float32), E8M0))
-        object.__setattr__(self, "dtype", check_dtype("dtype", self.dtype, FP8S))
-        object.__setattr__(self, "block", check_block(self.block))
-        object.__setattr__(self, "scale_dtype", scale_dtype)
 
 
 def row_group(block: Block, shape: Shape) -> int | None:
@@ -54,9 +28,9 @@ def finite_size(value: jax.Array) -> jax.Array:
     return jnp.where(size < jnp.inf, size, 0.0)
 
 
-def scale_for(largest_size: jax.Array, recipe: Fp8) -> jax.Array:
-    """The float32 scale that maps a block's largest finite size to the largest fp8 value."""
-    largest = np.float32(jnp.finfo(recipe.dtype).max)
+def scale_for(largest_size: jax.Array, recipe: Recipe) -> jax.Array:
+    """The float32 scale that maps a block's largest finite size to the largest value."""
+    largest = np.float32(recipe.format.largest)
     if recipe.scale_dtype == E8M0:
         # The difference of the bits is the quotient's exponent, rounded up without any error.
         bits = lax.bitcast_convert_type(largest_size, jnp.int32) - int(largest.view(np.int32))
@@ -69,20 +43,23 @@ def scale_for(largest_size: jax.Array, recipe: Fp8) -> jax.Array:
     return jnp.where(lax.bitcast_convert_type(largest_size, jnp.int32) == 0, 1.0, scale)
 
 
-def pack_scale(scale: jax.Array, recipe: Fp8) -> jax.Array:
+def pack_scale(scale: jax.Array, recipe: Recipe) -> jax.Array:
     """What `scale_for` gave, as operands hold it: float32, or the bytes of e8m0."""
     if recipe.scale_dtype != E8M0:
         return scale
     return (lax.bitcast_convert_type(scale, jnp.int32) >> _MANTISSA_BITS).astype(jnp.uint8)
 
 
-def packed_scale_dtype(recipe: Fp8) -> DType:
+def packed_scale_dtype(recipe: Recipe) -> DType:
     return jnp.dtype(jnp.uint8 if recipe.scale_dtype == E8M0 else jnp.float32)
 
 
-def unpack_scale(scale: jax.Array) -> jax.Array:
+def unpack_scale(scale: jax.Array, byte_dtype: DType = E8M0) -> jax.Array:
+    """The float32 values of scales. Bytes hold scales of `byte_dtype`."""
     if scale.dtype != jnp.uint8:
         return scale.astype(jnp.float32)
+    if byte_dtype != E8M0:
+        return FORMATS[byte_dtype].decode(scale)
     code = scale.astype(jnp.int32)
     # With this mantissa bit, the lowest code is the subnormal 2^-127 and the highest is NaN.
     mantissa = jnp.where((code == 0) | (code == 255), jnp.int32(2 ** (_MANTISSA_BITS - 1)), 0)
@@ -91,4 +68,4 @@ def unpack_scale(scale: jax.Array) -> jax.Array:
 
 def encode(value: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The bytes of the nearest fp8 values."""
-    return lax.bitcast_convert_type(narrow(value, dtype), jnp.uint8)
+    return FORMATS[jnp.dtype(dtype)].encode(value)

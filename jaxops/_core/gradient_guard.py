@@ -34,10 +34,7 @@ ad.deflinear2(_forbidden_p, _refuse)
 
 def forbidden_tangent(result: jax.Array, tangents: Any) -> jax.Array:
     """A tangent for `result` that follows from `tangents`, and must not be used."""
-    if not jnp.issubdtype(result.dtype, jnp.inexact):
-        # Bytes carry no tangent, so the derivative would silently become zero.
-        _refuse()
-    total = sum(jnp.sum(each.astype(jnp.float32)) for each in jax.tree.leaves(tangents))
+    total = sum(jnp.sum(each.real.astype(jnp.float32)) for each in jax.tree.leaves(tangents))
     spread = total + jnp.zeros_like(result, jnp.float32)
     return _forbidden_p.bind(
         explicit.reshard(spread.astype(result.dtype), jax.typeof(result).sharding)
@@ -53,7 +50,14 @@ def derived_from(value: jax.Array, source: Any) -> jax.Array:
 @functools.partial(derived_from.defjvp, symbolic_zeros=True)
 def _jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     value = derived_from(*primals)
-    if all(isinstance(each, SymbolicZero) for each in jax.tree.leaves(tangents[1])):
+    if not _moving(tangents[1]):
         return value, tangents[0]
-    moving = [each for each in jax.tree.leaves(tangents) if not isinstance(each, SymbolicZero)]
-    return value, forbidden_tangent(value, moving)
+    return value, forbidden_tangent(value, _moving(tangents))
+
+
+def _moving(tangents: Any) -> list[jax.Array]:
+    return [
+        each
+        for each in jax.tree.leaves(tangents)
+        if not isinstance(each, SymbolicZero) and each.dtype != jax.dtypes.float0
+    ]

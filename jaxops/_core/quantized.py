@@ -1,9 +1,9 @@
-"""An fp8 array with its scales."""
+"""An array of narrow values with their scales."""
 
 import dataclasses
 import functools
-import json
 import math
+import sys
 from typing import Any
 
 import jax
@@ -13,87 +13,142 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._core import blocks, dequantize
+from jaxops._core import blocks, conversions, leaf_sharding
 from jaxops._core.blocks import Block
-from jaxops._core.dtypes import E8M0, FP8S, KERNEL_FLOATS, DType, as_numpy, check_dtype
+from jaxops._core.dtypes import E8M0, DType, as_numpy, check_dtype
+from jaxops._core.formats import FORMATS
 from jaxops._core.gradient_guard import derived_from
-from jaxops._core.shapes import Shape, with_rank
+from jaxops._core.indexing import index_leaves
+from jaxops._core.shapes import Shape
 from jaxops._core.sharding import explicit
-from jaxops._core.sharding.axes import Labelling
-
-
-@dataclasses.dataclass(frozen=True)
-class _OfOneVector:
-    """The block of a vector or a scalar. When `vmap` stacks these, each keeps its own scales."""
-
-    block: Block
-    rank: int
-
-    def at_rank(self, rank: int) -> Block:
-        if rank <= self.rank:
-            return self.block
-        return blocks.within_a_row(self.block) if self.rank else (1, 1)
+from jaxops._core.storage import (
+    Leaves,
+    Storage,
+    check_leaves,
+    fit_scale,
+    fit_tensor_scale,
+    fit_zero_point,
+)
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Quantized:
-    """An array whose value is `values * scale`, with one scale for each block. It is a pytree.
+    """An array whose value is `(values - zero_point) * scale * tensor_scale`. It is a pytree.
 
     Args:
-      values: An fp8 array.
+      values: An array of fp8, int8, uint8, int4, uint4 or float4_e2m1fn.
       scale: One entry for each block, with the rank of `values`. As in checkpoints it may also be
         a scalar for "tensor", a vector for "row" or "column", or uint8 for e8m0.
       block: "tensor", "row", "column", or the sizes along the last two axes.
+      zero_point: For integer values, integers that are shaped like `scale`, or a scalar.
+      tensor_scale: A scalar, or one for each matrix or row.
 
     Example:
-      >>> values = jnp.array([[1, 2], [3, 4]], jnp.float8_e4m3fn)
-      >>> print(jaxops.Quantized(values, [10.0, 100.0], "row").dequantize())
-      [[ 10.  20.]
-       [300. 400.]]
+      >>> values = jnp.array([[1, 2], [3, 4]], jnp.uint4)
+      >>> print(jaxops.Quantized(values, [10.0, 100.0], "row", zero_point=1).dequantize())
+      [[  0.  10.]
+       [200. 300.]]
     """
 
-    # The leaves are bytes wherever they are fp8: XLA's CPU backend converts a whole fp8 stack to
-    # float16 before it lets `scan` take a slice.
-    __slots__ = ("_block", "_codes", "_dtype", "_packed_scale")
-    _codes: Any
-    _packed_scale: Any
-    _block: Block | _OfOneVector
-    _dtype: DType
+    __slots__ = ("_leaves", "_storage")
+    _leaves: Leaves
+    _storage: Storage
+    # NumPy then leaves `x @ q` to this class.
+    __array_priority__ = 100
 
-    def __init__(self, values: ArrayLike, scale: ArrayLike, block: Block) -> None:
+    def __init__(
+        self,
+        values: ArrayLike,
+        scale: ArrayLike,
+        block: Block,
+        *,
+        zero_point: ArrayLike | None = None,
+        tensor_scale: ArrayLike | None = None,
+    ) -> None:
         values = values if isinstance(values, jax.Array) else as_numpy("values", values)
-        dtype = check_dtype("the dtype of values", values.dtype, FP8S)
-        block = blocks.check_block(block)
-        packed_scale = fit_scale(scale, block, values.shape)
-        if isinstance(values, jax.core.Tracer):
-            packed_scale = derived_from(packed_scale, values)
-        self._set(*_tidy(_as_bytes(values), packed_scale, block), dtype)
+        weights = FORMATS[check_dtype("the dtype of values", values.dtype, tuple(FORMATS))]
+        block, shape = blocks.check_block(block), values.shape
+        grid, scale_dtype = fit_scale(scale, block, shape, weights)
+        leaves = Leaves(
+            conversions.pack_words(weights.to_codes(values), weights),
+            grid,
+            None if zero_point is None else fit_zero_point(zero_point, grid, block, shape, weights),
+            None if tensor_scale is None else fit_tensor_scale(tensor_scale, shape),
+        )
+        sources = [values, scale] if scale_dtype.itemsize == 1 else [values]
+        traced = [each for each in sources if isinstance(each, jax.core.Tracer)]
+        built = assemble(leaves, weights.dtype, scale_dtype, block, shape, traced)
+        self._leaves, self._storage = built._leaves, built._storage
 
     @property
     def values(self) -> jax.Array:
-        return derived_from(lax.bitcast_convert_type(self._codes, self._dtype), self._packed_scale)
+        return conversions.values(self._leaves, self._storage)
 
     @property
     def scale(self) -> jax.Array:
-        scale = self._packed_scale
-        return lax.bitcast_convert_type(scale, E8M0) if scale.dtype == jnp.uint8 else scale
+        scale = conversions.grid_as_seen(self._leaves.scale, self._leaves, self._storage)
+        if scale.dtype != jnp.uint8:
+            return scale
+        return conversions.guarded(
+            lax.bitcast_convert_type(scale, self._storage.scale_dtype), self._leaves
+        )
+
+    @property
+    def zero_point(self) -> jax.Array | None:
+        grid = self._leaves.zero_point
+        return None if grid is None else conversions.grid_as_seen(grid, self._leaves, self._storage)
+
+    @property
+    def tensor_scale(self) -> jax.Array | None:
+        grid = self._leaves.tensor_scale
+        return grid.mT if grid is not None and self._storage.transposed else grid
 
     @property
     def block(self) -> Block:
-        block = self._block
-        return block.at_rank(self.ndim) if isinstance(block, _OfOneVector) else block
+        """With the activation order of some checkpoints it is (1, 1), as `scale` then shows."""
+        if self._leaves.column_order is not None:
+            return (1, 1)
+        block = self._storage.block(self.ndim)
+        return blocks.transposed(block) if self._storage.transposed else block
 
     @property
     def dtype(self) -> DType:
-        return self._dtype
+        return self._storage.dtype
 
     @property
     def shape(self) -> Shape:
-        return tuple(self._codes.shape)
+        shape = self._storage.shape(self._leaves.words)
+        return (*shape[:-2], *shape[:-3:-1]) if self._storage.transposed else shape
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self._leaves.words.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Of all that it stores, scales included."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._leaves))
+
+    @property
+    def T(self) -> "Quantized":
+        """The transpose, without a copy."""
+        if self.ndim > 2:
+            raise ValueError(
+                f"A Quantized of shape {self.shape} swaps only its last axes: use .mT."
+            )
+        return self.mT if self.ndim == 2 else self
+
+    @property
+    def mT(self) -> "Quantized":
+        """The transpose of each matrix, without a copy."""
+        if self.ndim < 2:
+            raise ValueError(f".mT needs two axes, and this Quantized has shape {self.shape}.")
+        flipped = dataclasses.replace(self._storage, transposed=not self._storage.transposed)
+        return _wrap(self._leaves, flipped)
 
     @property
     def at(self) -> "_Indexer":
@@ -101,8 +156,13 @@ class Quantized:
         return _Indexer(self)
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        """`values * scale`, computed in float32 or wider and rounded to `dtype`."""
-        return _dequantize(self, jnp.dtype(dtype))
+        """The value, computed in float32 or wider and rounded to `dtype`."""
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+        return conversions.dequantized(self._leaves, self._storage, dtype)
+
+    def astype(self, dtype: DTypeLike) -> jax.Array:
+        """The same as `dequantize`."""
+        return self.dequantize(dtype)
 
     def shardings(self, sharding: NamedSharding | jax.P) -> "Quantized":
         """The sharding of each leaf, for values that are to have `sharding`.
@@ -111,30 +171,18 @@ class Quantized:
         The scales are split with the values, except along an axis where shards would cut a block.
         A `PartitionSpec` needs a `jax.set_mesh` around the call.
         """
-        is_named = isinstance(sharding, NamedSharding)
-        mesh = (
-            sharding.mesh
-            if isinstance(sharding, NamedSharding)
-            else jax.sharding.get_abstract_mesh()
-        )
-        spec = sharding.spec if isinstance(sharding, NamedSharding) else sharding
-        if not isinstance(spec, jax.P) or len(spec) > self.ndim or mesh.empty:
-            raise ValueError(
-                f"sharding={sharding!r} must be a NamedSharding, or a PartitionSpec under "
-                f"jax.set_mesh, for the shape {self.shape}."
-            )
-        leaves = (self._codes, self._packed_scale)
-        operands = dequantize.Operands._make(
-            jax.ShapeDtypeStruct(blocks.as_matrix_shape(leaf.shape), leaf.dtype) for leaf in leaves
-        )
-        axes = dequantize.axes(operands, dequantize.Options(self.block, self.dtype, self.dtype))
-        labelling = Labelling(axes, operands, operands[:1])
-        parts = zip(range(-self.ndim, 0), spec, strict=False)
-        split: Any = {label: tuple(jax.tree.leaves(part)) for label, part in parts if part}
-        grid = labelling.specs(labelling.inputs, split, mesh.shape)[1]
-        scale_spec = jax.P(*grid[len(grid) - self.ndim :])
-        scale_sharding = sharding.update(spec=scale_spec) if is_named else scale_spec
-        return self.tree_unflatten(self.tree_flatten()[1], (sharding, scale_sharding))
+        return _wrap(leaf_sharding.shardings(self._leaves, self._storage, sharding), self._storage)
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        # gemv takes a Quantized, so its module imports this one.
+        from jaxops._ops.gemv.matmul import matmul
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        from jaxops._ops.gemv.matmul import matmul
+
+        return matmul(other, self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -152,32 +200,35 @@ class Quantized:
         return (self[position] for position in range(len(self)))
 
     def __repr__(self) -> str:
-        if not hasattr(self._codes, "shape"):
-            return f"Quantized({self.dtype}, values={self._codes!r}, scale={self._packed_scale!r})"
-        described = f"{self.dtype}, shape={self.shape}, block={self.block!r}"
-        return f"Quantized({described}, scale shape={self._packed_scale.shape})"
+        if not hasattr(self._leaves.words, "shape"):
+            return f"Quantized({_to_state_dict(self)})"
+        return f"Quantized({self.dtype}, shape={self.shape}, block={self.block!r})"
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        key = jax.tree_util.GetAttrKey
-        leaves = ((key("values"), self._codes), (key("scale"), self._packed_scale))
-        return leaves, (self._block, self._dtype)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"storage": self._storage.to_json(), "leaves": list(self.tree_flatten()[0])}
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return (self._codes, self._packed_scale), (self._block, self._dtype)
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            built = self.tree_unflatten(Storage.from_json(state["storage"]), state["leaves"])
+        else:
+            # Version 0.1.0 pickled its slots.
+            slots = state[1]
+            leaves = Leaves(slots["_codes"], slots["_packed_scale"])
+            scale_dtype = E8M0 if leaves.scale.dtype == jnp.uint8 else leaves.scale.dtype
+            shape = leaves.words.shape
+            built = assemble(leaves, slots["_dtype"], scale_dtype, slots["_block"], shape)
+        self._leaves, self._storage = built._leaves, built._storage
+
+    def tree_flatten(self) -> tuple[list[Any], Storage]:
+        return [getattr(self._leaves, name) for name in self._storage.leaf_names], self._storage
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Storage]:
+        keys = map(jax.tree_util.GetAttrKey, self._storage.keys)
+        return list(zip(keys, self.tree_flatten()[0], strict=True)), self._storage
 
     @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "Quantized":
-        quantized = object.__new__(cls)
-        quantized._set(*leaves, *static)
-        return quantized
-
-    def _set(self, codes: Any, packed_scale: Any, block: Any, dtype: DType) -> None:
-        self._codes, self._packed_scale, self._block, self._dtype = (
-            codes,
-            packed_scale,
-            block,
-            dtype,
-        )
+    def tree_unflatten(cls, storage: Storage, leaves: Any) -> "Quantized":
+        return _wrap(Leaves(**dict(zip(storage.leaf_names, leaves, strict=True))), storage)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,160 +240,146 @@ class _Indexer:
         return _Indexer(self.quantized, index)
 
     def get(self, *, out_sharding: NamedSharding | jax.P | None = None) -> Quantized:
-        quantized = self.quantized
+        q = self.quantized
         entries = self.index if isinstance(self.index, tuple) else (self.index,)
-        if len(entries) >= quantized.ndim or any(each is None or each is ... for each in entries):
+        if len(entries) >= q.ndim or any(each is None or each is ... for each in entries):
             raise IndexError(
-                f"A Quantized of shape {quantized.shape} takes at most {quantized.ndim - 1} "
-                f"indices, without None or an ellipsis, and got {self.index!r}. For others, index "
-                "its dequantize()."
+                f"A Quantized of shape {q.shape} takes at most {q.ndim - 1} indices, without None "
+                f"or an ellipsis, and got {self.index!r}. For others, index its dequantize()."
             )
-        codes, scale = unpack(quantized)
-        block, rows = quantized.block, 1
-        if len(entries) == quantized.ndim - 1:
-            block, rows = blocks.within_a_row(block), blocks.block_sizes(block, codes.shape)[0]
-        sharding = out_sharding or _sharding_of_rows(codes, entries)
-        picked = codes.at[entries].get(out_sharding=sharding)
-        # The scales are sharded as the values are, except along the axes of a block.
-        block_rank = 1 if block == blocks.within_a_row(block) else 2
-        places = _places(scale.shape[: len(entries)], codes.shape[: len(entries)], rows)
-        picked_rank = picked.ndim - codes.ndim + len(entries)
-        places = places.at[entries].get(out_sharding=_leading_sharding(picked, picked_rank))
-        picked_scale = scale.at[jnp.unravel_index(places, scale.shape[: len(entries)])].get(
-            out_sharding=_leading_sharding(picked, picked.ndim - block_rank)
-        )
-        return pack(picked, picked_scale, block, quantized.dtype)
+        if not entries:
+            return q
+        if len(entries) == q.ndim - 1 and (
+            q._storage.transposed or q._leaves.column_order is not None
+        ):
+            # Its rows do not lie in memory as rows.
+            q = Quantized(
+                q.values, q.scale, q.block, zero_point=q.zero_point, tensor_scale=q.tensor_scale
+            )
+        leaves, storage = unpack(q)
+        leaves, block = index_leaves(leaves, storage.block(q.ndim), entries, out_sharding)
+        shape = storage.shape(leaves.words)
+        picked = assemble(leaves, storage.dtype, storage.scale_dtype, block, shape)
+        return picked.mT if storage.transposed else picked
 
 
-def _sharding_of_rows(codes: jax.Array, entries: tuple[Any, ...]) -> NamedSharding | None:
-    """The rows that one array picks are sharded as it is, and their own axes as they were."""
-    if len(entries) != 1 or not isinstance(entries[0], jax.Array | np.ndarray):
-        return None
-    index, table = jax.typeof(entries[0]), jax.typeof(codes)
-    mesh = explicit.mesh_of([index, table])
-    if not mesh.explicit_axes or index.dtype == bool:
-        return None
-    leading = explicit.spec_of(index)
-    taken = set(jax.tree.leaves(leading))
-    trailing = [tuple(a for a in axes if a not in taken) for axes in explicit.spec_of(table)[1:]]
-    return NamedSharding(mesh, jax.P(*leading, *trailing))
+def assemble(
+    leaves: Leaves,
+    dtype: DTypeLike,
+    scale_dtype: DTypeLike,
+    block: Block,
+    shape: Shape,
+    sources: Any = (),
+) -> Quantized:
+    """A `Quantized` of this stored shape, which refuses derivatives with respect to `sources`."""
+    floats = [name for name, leaf in leaves._asdict().items() if _is_float(leaf)]
+    if not floats:
+        guard = jnp.zeros_like(leaves.scale, jnp.bfloat16).sum(-1 if shape else (), keepdims=True)
+        leaves, floats = leaves._replace(gradient_guard=guard), ["gradient_guard"]
+    if jax.tree.leaves(sources):
+        leaves = leaves._replace(**{floats[0]: derived_from(getattr(leaves, floats[0]), sources)})
+    # `vmap` and `scan` need the leading axes in every leaf.
+    leaves = jax.tree.map(
+        lambda leaf: (
+            leaf if leaf.shape[:-2] == shape[:-2] else _for_each_matrix(leaf, leaves.words)
+        ),
+        leaves,
+    )
+    stacks_as_it_is = len(shape) > 1 or (len(shape) == 1 and block == blocks.within_a_row(block))
+    storage = Storage(
+        jnp.dtype(dtype),
+        jnp.dtype(scale_dtype),
+        block,
+        tuple(name for name, leaf in leaves._asdict().items() if leaf is not None),
+        padding=-shape[-1] % FORMATS[jnp.dtype(dtype)].per_word if shape else 0,
+        given_rank=None if stacks_as_it_is else len(shape),
+    )
+    return _wrap(leaves, storage)
 
 
-def _places(grid: Shape, shape: Shape, rows: int) -> jax.Array:
-    """Where in `grid` each entry of `shape` has its scales. Along the last axis, `rows` share."""
-    places = jnp.arange(math.prod(grid)).reshape(grid)
-    return jnp.broadcast_to(jnp.take(places, jnp.arange(shape[-1]) // rows, -1, mode="clip"), shape)
-
-
-def _leading_sharding(array: jax.Array, rank: int) -> NamedSharding | None:
-    """The explicit sharding of the first `rank` axes, if the array has any."""
-    sharding = jax.typeof(array).sharding
-    spec = jax.P(*sharding.spec.partitions[:rank])
-    return sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
-
-
-def pack(codes: jax.Array, packed_scale: jax.Array, block: Block, dtype: DTypeLike) -> Quantized:
-    codes, packed_scale, static = _tidy(codes, packed_scale, block)
-    return Quantized.tree_unflatten((static, jnp.dtype(dtype)), (codes, packed_scale))
-
-
-def _tidy(codes: jax.Array, scale: jax.Array, block: Block) -> tuple[jax.Array, jax.Array, Any]:
-    """Fits the leaves and the block for `vmap` and `scan`, which add or remove leading axes."""
-    if scale.shape[:-2] != codes.shape[:-2]:
-        scale = _for_each_matrix(scale, codes)
-    stacks_as_it_is = codes.ndim > 1 or (codes.ndim == 1 and block == blocks.within_a_row(block))
-    return codes, scale, block if stacks_as_it_is else _OfOneVector(block, codes.ndim)
-
-
-@jax.jit
-def _for_each_matrix(scale: jax.Array, codes: jax.Array) -> jax.Array:
-    shape = (*codes.shape[:-2], *scale.shape[-2:])
-    return jnp.broadcast_to(scale, shape, out_sharding=_leading_sharding(codes, codes.ndim - 2))
-
-
-def unpack(quantized: Quantized) -> tuple[jax.Array, jax.Array]:
-    """The bytes and the scales, checked again because a transformation may have cut them."""
-    codes = jnp.asarray(quantized._codes)
-    if codes.dtype != jnp.uint8:
-        raise TypeError(
-            f"The values of a Quantized were cast to {codes.dtype}. They are held as uint8, so "
-            "leave them out of a tree-wide cast."
-        )
-    return codes, _check_grid(jnp.asarray(quantized._packed_scale), quantized.block, codes.shape)
+def unpack(quantized: Quantized) -> tuple[Leaves, Storage]:
+    return check_leaves(quantized._leaves, quantized._storage), quantized._storage
 
 
 def as_plain(value: Any) -> Any:
     return value.dequantize() if isinstance(value, Quantized) else value
 
 
-def fit_scale(scale: Any, block: Block, shape: Shape) -> jax.Array:
-    """Gives scales, as a checkpoint stores them, the form that operands have."""
-    if not isinstance(scale, jax.Array):
-        scale = jnp.asarray(scale) if isinstance(scale, list | tuple) else as_numpy("scale", scale)
-    if scale.dtype == E8M0:
-        scale = derived_from(_as_bytes(scale), scale)
-    elif scale.dtype not in (*KERNEL_FLOATS, jnp.uint8):
-        if not jnp.isdtype(scale.dtype, ("real floating", "signed integer")):
-            raise TypeError(f"scale is {scale.dtype}; use a float dtype, or uint8 for e8m0.")
-        scale = scale.astype(jnp.float32)
-    expected = blocks.scale_shape(block, shape)
-    whole_axes = {"tensor": (-2, -1), "row": (-1,), "column": (-2,)}.get(block, ())  # type: ignore[arg-type]
-    without_whole = tuple(
-        expected[axis] for axis in range(-len(shape), 0) if axis not in whole_axes
+def with_column_order(quantized: Quantized, order: ArrayLike) -> Quantized:
+    """The matrices whose column `order[..., j]` is column `j` of `quantized`."""
+    (leaves, storage), shape = unpack(quantized), quantized.shape
+    order = as_numpy("order", order)
+    is_permutation = (
+        order.shape[-1:] == shape[-1:] and (np.sort(order) == np.arange(shape[-1])).all()
     )
-    if scale.size == 1 and (block == "tensor" or math.prod(expected) == 1):
-        scale = scale.reshape((1,) * len(shape))
-    elif scale.shape == without_whole:
-        scale = scale.reshape(expected)
-    return _check_grid(jnp.asarray(scale), block, shape)
-
-
-def _check_grid(scale: jax.Array, block: Block, shape: Shape) -> jax.Array:
-    expected = blocks.scale_shape(block, shape)
-    fits = len(expected) == scale.ndim and scale.shape[-2:] == expected[-2:]
-    if not fits or any(
-        size not in (1, full) for size, full in zip(scale.shape, expected, strict=True)
+    if (
+        len(shape) < 2
+        or storage.transposed
+        or leaves.column_order is not None
+        or not is_permutation
     ):
+        raise ValueError(f"order must be a permutation of the stored columns of shape {shape}.")
+    order = np.broadcast_to(order, (*shape[:-2], shape[-1]))[..., None, :]
+    leaves = leaves._replace(column_order=jnp.asarray(order, jnp.int32))
+    return assemble(leaves, storage.dtype, storage.scale_dtype, quantized.block, shape)
+
+
+def as_stored(quantized: Quantized) -> tuple[Quantized, jax.Array | None, bool]:
+    """The matrices as they lie in memory, their column order, and whether they are transposed."""
+    leaves, storage = unpack(quantized)
+    shape, order = storage.shape(leaves.words), leaves.column_order
+    plain = assemble(
+        leaves._replace(column_order=None),
+        storage.dtype,
+        storage.scale_dtype,
+        storage.block(len(shape)),
+        shape,
+    )
+    return plain, None if order is None else order[..., 0, :], storage.transposed
+
+
+def _is_float(leaf: jax.Array | None) -> bool:
+    return leaf is not None and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+@jax.jit
+def _for_each_matrix(grid: jax.Array, words: jax.Array) -> jax.Array:
+    shape = (*words.shape[:-2], *grid.shape[-2:])
+    return jnp.broadcast_to(grid, shape, out_sharding=explicit.leading(words, words.ndim - 2))
+
+
+def _wrap(leaves: Leaves, storage: Storage) -> Quantized:
+    if "flax.serialization" in sys.modules:
+        _register_with_flax()
+    quantized = object.__new__(Quantized)
+    quantized._leaves, quantized._storage = leaves, storage
+    return quantized
+
+
+@functools.cache
+def _register_with_flax() -> None:
+    """Flax is optional and slow to import, so this waits until the program has imported it."""
+    register = sys.modules["flax.serialization"].register_serialization_state
+    register(Quantized, _to_state_dict, _from_state_dict)
+
+
+def _to_state_dict(quantized: Quantized) -> dict[str, Any]:
+    leaves, storage = quantized.tree_flatten()
+    return dict(zip(storage.keys, leaves, strict=True))
+
+
+def _from_state_dict(template: Quantized, state: dict[str, Any]) -> Quantized:
+    keys = template._storage.keys
+    if set(state) != set(keys):
         raise ValueError(
-            f"scale has shape {scale.shape}, but values of shape {shape} with block={block!r} "
-            f"need the shape {expected}. Check the block, and that no index splits one."
+            f"The stored Quantized has {sorted(state)}, and the target {sorted(keys)}."
         )
-    return scale
-
-
-def _as_bytes(array: Any) -> jax.Array:
-    if isinstance(array, np.ndarray):
-        return jnp.asarray(array.view(np.uint8))
-    return lax.bitcast_convert_type(array, jnp.uint8)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _dequantize(quantized: Quantized, dtype: DType) -> jax.Array:
-    rank = max(2, quantized.ndim)
-    operands = dequantize.Operands._make(with_rank(leaf, rank) for leaf in unpack(quantized))
-    options = dequantize.Options(
-        quantized.block, quantized.dtype, jax.dtypes.canonicalize_dtype(dtype)
-    )
-    return dequantize.dequantize_p(operands, options, None)[0].reshape(quantized.shape)
-
-
-def _serialize(static: tuple[Block | _OfOneVector, DType]) -> bytes:
-    block, dtype = static
-    fields = dataclasses.asdict(block) if isinstance(block, _OfOneVector) else {"block": block}
-    return json.dumps(fields | {"dtype": dtype.name}).encode()
-
-
-def _deserialize(text: bytes) -> tuple[Block | _OfOneVector, DType]:
-    fields = json.loads(text)
-    block = blocks.check_block(fields["block"])
-    return _OfOneVector(block, fields["rank"]) if "rank" in fields else block, jnp.dtype(
-        fields["dtype"]
-    )
+    return Quantized.tree_unflatten(template._storage, [state[key] for key in keys])
 
 
 jax.export.register_pytree_node_serialization(
     Quantized,
     serialized_name="jaxops.Quantized",
-    serialize_auxdata=_serialize,
-    deserialize_auxdata=_deserialize,
+    serialize_auxdata=Storage.to_json,
+    deserialize_auxdata=Storage.from_json,
 )

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._core.quantized import Quantized
-from jaxops.testing._ulp import Array, align, aligned_error
+from jaxops.testing._ulp import Array, align, aligned_error, scaled
 
 _CHUNK_ELEMENTS = 2**16
 _BIN_EDGES = (0.0, 0.5, *(2.0**power for power in range(11)), np.inf)
@@ -130,16 +130,16 @@ def _chunks(actual: Any, reference: Any, magnitude: Any) -> Iterator[tuple[UlpRe
         parts = {name: flat[start : start + _CHUNK_ELEMENTS] for name, flat in flats.items()}
         errors = aligned_error(**parts)
         worst = int(errors.argmax())
-        worst_actual = parts["actual"][worst].item()
+        values = parts["actual"]
         if "scale" in parts:
-            worst_actual *= parts["scale"][worst].item()
+            values = scaled(values, parts["scale"], parts["zero_point"])
         counts = np.bincount(np.searchsorted(_BIN_EDGES, errors), minlength=len(_BIN_EDGES))
         report = UlpReport(
             count=errors.size,
             max=float(errors[worst]),
             total=float(errors.sum()),
             worst_index=tuple(map(int, np.unravel_index(start + worst, shape))),
-            worst_actual=worst_actual,
+            worst_actual=values[worst].item(),
             worst_reference=parts["reference"][worst].item(),
             histogram=dict(zip(_BIN_EDGES, counts.tolist(), strict=True)),
         )

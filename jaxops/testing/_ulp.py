@@ -47,7 +47,7 @@ def align(actual: Any, reference: Any, magnitude: Any) -> dict[str, Array]:
     if magnitude is not None:
         named["magnitude"] = _exact(magnitude)
     if isinstance(actual, Quantized):
-        named |= {"actual": actual.values, "scale": _scale_of_each(actual)}
+        named |= {"actual": actual.values, **_scaling(actual)}
     arrays = {name: as_numpy(name, value) for name, value in named.items()}
     shape = arrays["actual"].shape
     for name, array in arrays.items():
@@ -63,32 +63,47 @@ def align(actual: Any, reference: Any, magnitude: Any) -> dict[str, Array]:
     return {name: np.broadcast_to(array, shape) for name, array in arrays.items()}
 
 
-def _scale_of_each(quantized: Quantized) -> Array:
-    scale, shape = np.asarray(quantized.scale), quantized.shape
-    for axis, size in zip((-1, -2), blocks.block_sizes(quantized.block, shape)[::-1], strict=True):
-        if -axis <= len(shape) and scale.shape[axis] > 1:
-            scale = scale.take(np.arange(shape[axis]) // size, axis)
-    return scale
+def _scaling(quantized: Quantized) -> dict[str, Array]:
+    """The scale and the zero point of each element, in float64."""
+    shape, sizes = quantized.shape, blocks.block_sizes(quantized.block, quantized.shape)
+
+    def spread(grid: Array) -> Array:
+        for axis in range(-min(2, len(shape)), 0):
+            if grid.shape[axis] > 1:
+                grid = grid.take(np.arange(shape[axis]) // sizes[axis], axis)
+        return grid
+
+    scale, zero_point, tensor_scale = (
+        np.full((1,) * len(shape), absent, float) if grid is None else _widen(np.asarray(grid))
+        for grid, absent in (
+            (quantized.scale, 1),
+            (quantized.zero_point, 0),
+            (quantized.tensor_scale, 1),
+        )
+    )
+    return {"scale": spread(scale) * tensor_scale, "zero_point": spread(zero_point)}
 
 
 @np.errstate(invalid="ignore")
+def scaled(values: Array, scale: Array, zero_point: Array) -> Array:
+    return (_widen(values) - zero_point) * scale
+
+
 def _exact(value: Any) -> Any:
     if not isinstance(value, Quantized):
         return value
-    return _widen(np.asarray(value.values)) * _widen(_scale_of_each(value))
+    return scaled(np.asarray(value.values), **_scaling(value))
 
 
 @np.errstate(invalid="ignore", over="ignore", divide="ignore")
 def aligned_error(
-    actual: Array, reference: Array, magnitude: Array | None = None, scale: Array | None = None
+    actual: Array, reference: Array, magnitude: Array | None = None, **scaling: Array
 ) -> Array:
-    """With a `scale`, `actual` stands for its product with it."""
-    if scale is not None:
-        scale, reference = _widen(scale), _widen(reference)
-        value = _widen(actual) * scale
-        error = aligned_error(
-            actual, reference / scale, None if magnitude is None else magnitude / scale
-        )
+    """With a scale and a zero point, `actual` holds the values of a `Quantized`."""
+    if scaling:
+        scale, reference, value = scaling["scale"], _widen(reference), scaled(actual, **scaling)
+        unscaled = reference / scale + scaling["zero_point"]
+        error = aligned_error(actual, unscaled, None if magnitude is None else magnitude / scale)
         # A scale that is zero, infinite or NaN gives no gap to measure in.
         is_same = (value == reference) | (np.isnan(value) & np.isnan(reference))
         return np.where(is_same, 0, np.where(np.isfinite(scale) & (scale != 0), error, np.inf))

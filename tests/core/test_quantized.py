@@ -47,7 +47,7 @@ def test_scales_as_checkpoints_store_them(scale, block, expected):
         (VALUES, 1.0, "row", ValueError, r"need the shape \(6, 1\)"),
         (VALUES, np.ones((1, 6)), "row", ValueError, r"need the shape \(6, 1\)"),
         (VALUES, 1j, "tensor", TypeError, "scale is complex"),
-        (VALUES.view(np.uint8), 1.0, "tensor", TypeError, "values is uint8"),
+        (VALUES.astype(np.float16), 1.0, "tensor", TypeError, "values is float16"),
     ],
 )
 def test_bad_input(values, scale, block, error, message):

@@ -22,6 +22,8 @@ class Axis(NamedTuple):
     label: Hashable
     block: int = 1
     """In a grid of scales, how many elements share an entry."""
+    per_word: int = 1
+    """In packed values, how many elements an entry holds."""
     leads: bool = True
     """If not, the axis is split as the others are, and its own sharding has no say."""
 
@@ -70,18 +72,19 @@ class Labelling:
             _bind(*pair) for pair in zip(axes.results, (r.shape for r in results), strict=True)
         ]
         self.extents: dict[Hashable, int] = {
-            axis.label: size
+            axis.label: size * axis.per_word
             for own, (_, operand) in zip(inputs, present, strict=True)
             for axis, size in zip(own, operand.shape, strict=True)
             if axis and axis.block == 1
         }
+        self._word_sizes = {
+            a.label: a.per_word for own in inputs for a in own if a and a.per_word > 1
+        }
         self.whole_for_kernels = axes.whole_for_kernels
         self._located = [label for label in axes.located if label in self.extents]
         self.operand_count = len(inputs)
-        self.inputs: list[list[Axis | None]] = [
-            *inputs,
-            *([Axis(label)] for label in self._located),
-        ]
+        positions = [_bind([label], (self.extents[label],)) for label in self._located]
+        self.inputs = inputs + positions
         self.results = outputs
 
     def positions(self) -> list[jax.Array]:
@@ -136,12 +139,15 @@ class Labelling:
         """XLA pads uneven shards with any values, so nothing may be summed or looked up in them."""
         is_kept = all(any(axis and axis.label == label for axis in own) for own in self.results)
         is_batch = is_kept and label not in (*self._located, *self.whole_for_kernels)
-        return is_batch or self.extents[label] % shards == 0
+        word = self._word_sizes.get(label, 1)
+        return (is_batch and word == 1) or self.extents[label] % (shards * word) == 0
 
 
 def _bind(labels: Sequence[Hashable], shape: Shape) -> list[Axis | None]:
     axes = (each if isinstance(each, Axis) else Axis(each) for each in labels)
-    return [None if size == 1 else axis for axis, size in zip(axes, shape, strict=True)]
+    return [
+        None if size == axis.per_word == 1 else axis for axis, size in zip(axes, shape, strict=True)
+    ]
 
 
 def _shards(mesh_axes: MeshAxes, mesh_shape: Mapping[Any, int]) -> int:

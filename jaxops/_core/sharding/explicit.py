@@ -1,5 +1,6 @@
 """Explicit and manual mesh axes, which show in the types of arrays."""
 
+import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -39,6 +40,23 @@ def reshard(array: jax.Array, sharding: Any) -> jax.Array:
         return array
     with jax.sharding.use_abstract_mesh(sharding.mesh):
         return jax.reshard(array, sharding.spec)
+
+
+def leading(array: jax.Array, rank: int) -> NamedSharding | None:
+    """The explicit sharding of the first `rank` axes, if the array has any."""
+    sharding = jax.typeof(array).sharding
+    spec = jax.P(*sharding.spec.partitions[:rank])
+    return sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
+
+
+def shard_count(array: jax.Array, axis: int) -> int:
+    aval = jax.typeof(array)
+    return math.prod(aval.sharding.mesh.shape[each] for each in spec_of(aval)[axis])
+
+
+def gather_last_axis(array: jax.Array) -> jax.Array:
+    sharding = leading(array, array.ndim - 1)
+    return array if sharding is None else reshard(array, sharding)
 
 
 def on_each_shard(

@@ -19,14 +19,15 @@ from jaxops._core.dtypes import (
     check_dtype,
     promote,
 )
-from jaxops._core.fp8 import unpack_scale
-from jaxops._core.quantized import Quantized, as_plain, unpack
-from jaxops._core.shapes import Shape, with_rank
-from jaxops._ops.gemv import math
-from jaxops._ops.gemv.primitive import gemv_p
+from jaxops._core.quantized import Quantized, as_plain
+from jaxops._core.shapes import Shape
+from jaxops._ops.gemv import quantized_operands
 from jaxops._ops.gemv.signature import Operands, Options
+from jaxops._ops.gemv.stacks import call_primitive
 
 _DTYPES = FLOATS + COMPLEXES
+# Plain matrices of these count as float32, but are read as they are.
+_BYTES = (jnp.dtype(jnp.int8), jnp.dtype(jnp.uint8))
 
 
 def gemv(
@@ -55,8 +56,8 @@ def gemv(
       beta: Like `alpha`.
       trans: `op(a)` is `a` for "N", its transpose for "T" and its conjugate transpose for "C".
       index: Integers, traced or not. The result is `gemv(a[index], ...)`, without the copy.
-      out_dtype: The default is the promotion of those of `a`, `x` and `y` that are not fp8, or
-        bfloat16.
+      out_dtype: The default is the promotion of those of `a`, `x` and `y` that are neither fp8 nor
+        `Quantized`, or else bfloat16.
       implementation: Forces one implementation. See `jaxops.explain`.
 
     Example:
@@ -91,36 +92,26 @@ def _gemv(a: Any, x: Any, y: Any, alpha: Any, beta: Any, index: Any, settings: A
 
     def convert(name: str, value: Any) -> Any:
         is_kept = isinstance(value, Quantized) or (value is None and name not in ("a", "x"))
+        is_kept |= name == "a" and getattr(value, "dtype", None) in _BYTES
         return value if is_kept else as_float_array(name, value, _DTYPES + FP8S)
 
     a, x, y, alpha, beta = map(convert, Operands._fields, (a, x, as_plain(y), alpha, beta))
     index = None if index is None else _as_index(index, a.shape)
-    batch_rank = _check_shapes(Operands(a, x, y, alpha, beta, index=index), trans)
+    _check_shapes(Operands(a, x, y, alpha, beta, index=index), trans)
     arrays = [array for array in (a, x, y) if array is not None]
     out_dtype = _result_dtype(out_dtype, arrays, [f for f in (alpha, beta) if f is not None])
     wide = arithmetic_dtype(out_dtype, *(array.dtype for array in arrays))
-    conjugate = trans == "C" and a.dtype in COMPLEXES
-    options = Options(trans != "N", conjugate, out_dtype)
+    options = Options(trans != "N", trans == "C" and a.dtype in COMPLEXES, out_dtype)
 
     alpha, beta = jax.tree.map(lambda factor: factor.astype(wide)[..., None], (alpha, beta))
-    if x.dtype in FP8S:
-        x, alpha = _widen_vectors(x, alpha, a.dtype, wide)
-    scale = None
+    if isinstance(x, Quantized) or x.dtype in FP8S:
+        x, alpha = quantized_operands.widen_vectors(x, alpha, a.dtype, wide)
+    operands = Operands(a, x, y, alpha, beta, index=index)
     if isinstance(a, Quantized):
-        options = dataclasses.replace(options, code_type=a.dtype, block=a.block)
-        a, scale = unpack(a)
-    x, y, alpha, beta = jax.tree.map(lambda v: with_rank(v, batch_rank + 1), (x, y, alpha, beta))
-    if index is None:
-        a, scale = jax.tree.map(lambda m: with_rank(m, batch_rank + 2), (a, scale))
-        return gemv_p(Operands(a, x, y, alpha, beta, scale), options, implementation)[0]
-
-    # The stack axis joins the batch axes, where the axes of the index end.
-    options, axis = dataclasses.replace(options, stack_axis=-a.ndim), 1 - a.ndim
-    index = jnp.expand_dims(index, range(axis, 0))
-    x, y, alpha, beta = jax.tree.map(lambda v: jnp.expand_dims(v, axis), (x, y, alpha, beta))
-    a, scale = jax.tree.map(lambda m: with_rank(m, batch_rank + 3), (a, scale))
-    operands = Operands(a, x, y, alpha, beta, scale, with_rank(index, batch_rank + 2))
-    return gemv_p(operands, options, implementation)[0].squeeze(axis)
+        return quantized_operands.multiply(operands, options, implementation)
+    if a.dtype in _BYTES:
+        options = dataclasses.replace(options, code_type=a.dtype)
+    return call_primitive(operands, options, implementation)
 
 
 def _as_index(value: Any, a_shape: Shape) -> jax.Array:
@@ -134,28 +125,8 @@ def _as_index(value: Any, a_shape: Shape) -> jax.Array:
     return index.astype(jnp.int32)
 
 
-def _widen_vectors(x: Any, alpha: Any, a_dtype: DType, wide: DType) -> tuple[jax.Array, Any]:
-    """Gives fp8 vectors a dtype that the tensor cores take. A vector's scale joins alpha."""
-    dtype = jnp.float16 if a_dtype == jnp.float16 else jnp.bfloat16
-    if not isinstance(x, Quantized):
-        return x.astype(dtype), alpha
-    if x.block not in ("tensor", "row"):
-        return x.dequantize(), alpha
-    values, scale = x.values.astype(dtype), unpack_scale(unpack(x)[1])
-    if dtype == jnp.bfloat16:
-        # The codes alone could make the sums overflow, so they take the scale's power of two.
-        # Within these limits, bfloat16 holds every code times that power.
-        exponent = (jax.lax.bitcast_convert_type(scale, jnp.int32) >> 23) & 0xFF
-        power = jax.lax.bitcast_convert_type(jnp.clip(exponent, 18, 238) << 23, jnp.float32)
-        values, scale = values * power.astype(dtype), scale / power
-    rank = scale.ndim if alpha is None else max(scale.ndim, alpha.ndim)
-    alpha = None if alpha is None else with_rank(alpha, rank)
-    return values, math.scale(alpha, with_rank(scale.astype(wide), rank))
-
-
-def _check_shapes(operands: Operands, trans: str) -> int:
-    """Returns the number of batch axes."""
-    a, x, y, alpha, beta, _, index = operands
+def _check_shapes(operands: Operands, trans: str) -> None:
+    a, x, y, alpha, beta, _, index, *_ = operands
     if a.ndim < 2:
         raise ValueError(f"a has shape {a.shape}; gemv needs a matrix, (..., m, n).")
     outputs, terms = a.shape[-2:] if trans == "N" else a.shape[:-3:-1]
@@ -169,7 +140,7 @@ def _check_shapes(operands: Operands, trans: str) -> int:
     batches |= {name: v.shape[:-1] for name, v in (("x", x), ("y", y)) if v is not None}
     batches |= {name: f.shape for name, f in (("alpha", alpha), ("beta", beta)) if f is not None}
     try:
-        return len(jnp.broadcast_shapes(*batches.values()))
+        jnp.broadcast_shapes(*batches.values())
     except ValueError:
         listed = ", ".join(f"{name} {shape}" for name, shape in batches.items())
         raise ValueError(
@@ -182,5 +153,8 @@ def _result_dtype(requested: Any, arrays: list[jax.Array], factors: list[jax.Arr
     if requested is not None:
         name = "out_dtype for complex operands" if is_complex else "out_dtype"
         return check_dtype(name, requested, COMPLEXES if is_complex else _DTYPES)
-    dtype = promote(*arrays)
+    plain = [each for each in arrays if not isinstance(each, Quantized)]
+    dtype = promote(
+        *(jnp.zeros((), jnp.float32) if each.dtype in _BYTES else each for each in plain)
+    )
     return arithmetic_dtype(dtype, jnp.complex64) if is_complex else dtype

@@ -10,8 +10,6 @@ from jaxops._core.shapes import Shape, ceil_div, is_at_most, is_static, merge_ax
 from jaxops._ops.gemv import math
 from jaxops._ops.gemv.signature import MOST_VECTORS, Operands, Options
 
-_MATRIX_OPERANDS = ("a", "scale")
-
 
 def batch_shape(operands: Operands, options: Options) -> Shape:
     """The leading sizes of the result."""
@@ -26,7 +24,7 @@ def _batch_axes(operands: Operands) -> tuple[Shape, list[int], list[int]]:
     """The batch shape, the axes along which the matrix varies, and those that share it."""
     rank = operands.x.ndim - 1
     batch = jnp.broadcast_shapes(*(each.shape[:rank] for each in jax.tree.leaves(operands)))
-    matrix = jax.tree.leaves((operands.a, operands.scale, operands.index))
+    matrix = jax.tree.leaves((operands.matrices, operands.index))
     shared = [axis for axis in range(rank) if all(each.shape[axis] == 1 for each in matrix)]
     return batch, [axis for axis in range(rank) if axis not in shared], shared
 
@@ -41,8 +39,8 @@ def refusal(operands: Operands, options: Options) -> str | None:
     if not is_static(operands.a.shape[options.stack_axis or -2 :]):
         return "a size of the matrix is symbolic"
     vectors = vector_count(operands)
-    # For fp8, passes of 16 vectors beat XLA's product of widened float32 tiles.
-    if not is_at_most(vectors, MOST_VECTORS) and operands.a.dtype.itemsize > 1:
+    # For narrow weights, passes of 16 vectors beat XLA's product of widened float32 tiles.
+    if not is_at_most(vectors, MOST_VECTORS) and not options.is_narrow(operands.a):
         return (
             f"{vectors} vectors share a matrix, and more than {MOST_VECTORS} make a matrix product"
         )
@@ -51,25 +49,20 @@ def refusal(operands: Operands, options: Options) -> str | None:
 
 def _as_one_stack(operands: Operands, stack_axis: int) -> Operands:
     """Joins the stack axis and the batch axes after it into one, just before the matrix's two."""
-    a, scale = operands.a, operands.scale
     # Otherwise XLA fuses an update of the stack into our reshapes, and copies the stack for it.
-    a = jax.lax.optimization_barrier(a)
-    size, *inner = a.shape[stack_axis:-2]
-    if scale is not None and prod(scale.shape[stack_axis:-2]) > 1:
-        scale = jnp.broadcast_to(
-            scale, (*scale.shape[:stack_axis], size, *inner, *scale.shape[-2:])
-        )
+    operands = operands._replace(a=jax.lax.optimization_barrier(operands.a))
+    size, *inner = operands.a.shape[stack_axis:-2]
     index = operands.index
     if prod(inner) != 1:
         within = jnp.arange(prod(inner), dtype=jnp.int32).reshape(*inner, 1)
         index = math.position_in_stack(index, size) * prod(inner) + with_rank(within, index.ndim)
 
     def join(stack: jax.Array) -> jax.Array:
-        ones, joined = (1,) * (1 + len(inner)), prod(stack.shape[stack_axis:-2])
-        return stack.reshape(*stack.shape[:stack_axis], *ones, joined, *stack.shape[-2:])
+        outer, ones, last = stack.shape[:stack_axis], (1,) * (1 + len(inner)), stack.shape[-2:]
+        stack = jnp.broadcast_to(stack, (*outer, size, *inner, *last))
+        return stack.reshape(*outer, *ones, size * prod(inner), *last)
 
-    a, scale = jax.tree.map(join, (a, scale))
-    return operands._replace(a=a, scale=scale, index=index)
+    return operands.map_matrices(join)._replace(index=index)
 
 
 def run_flat(
@@ -77,7 +70,7 @@ def run_flat(
 ) -> list[jax.Array]:
     """Calls a kernel that gives `[*batch, vectors, outputs]`, for at most 16 vectors.
 
-    It gets `a` and `scale` as `[*batch, stack, rows, columns]`, and the others as
+    It gets the matrix operands as `[*batch, stack, rows, columns]`, and the others as
     `[*batch, vectors, length]`. Any of their leading sizes may be 1, and broadcasts.
     """
     if options.stack_axis:
@@ -90,7 +83,7 @@ def run_flat(
 
     def sort_axes(name: str, array: jax.Array) -> jax.Array:
         matrices = [array.shape[axis] for axis in varying]
-        if name in _MATRIX_OPERANDS:
+        if name in operands.matrices:
             return array.reshape(
                 *matrices, 1, prod(array.shape[len(batch) : -2]), *array.shape[-2:]
             )
@@ -120,4 +113,4 @@ def flat_result_shape(flat: Operands, options: Options) -> Shape:
     rank = flat.a.ndim - 3
     batch = jnp.broadcast_shapes(*(each.shape[:rank] for each in jax.tree.leaves(flat)))
     vectors = 1 if flat.x is None else flat.x.shape[-2]
-    return (*batch, vectors, flat.a.shape[-1 if options.transpose else -2])
+    return (*batch, vectors, options.matrix_shape(flat.a)[-1 if options.transpose else -2])

@@ -37,7 +37,7 @@ def _call(platform: str, flat: Operands, options: Options) -> jax.Array:
     block_rows, block_columns = fp8.block_sizes(options.block, flat.a.shape)
     return call_handler(
         "gemv",
-        flat._replace(scale=handler_scale(flat.scale)),
+        flat._replace(scale=handler_scale(flat.scale))[:7],
         [(shape, options.out_dtype), ((splits, *shape), jnp.float32) if splits > 1 else None],
         transpose=options.transpose,
         code_type=options.code_type.name if options.code_type else "",

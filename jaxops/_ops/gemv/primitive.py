@@ -56,8 +56,8 @@ def _jvp(
         terms.append(tangents.alpha.astype(wide) * unscaled)
     if tangents.beta is not None:
         terms.append(tangents.beta.astype(wide) * operands.y.astype(wide))
-    if tangents.scale is not None:
-        terms.append(forbidden_tangent(result, tangents.scale).astype(wide))
+    if tangents.scale is not None or tangents.tensor_scale is not None:
+        terms.append(forbidden_tangent(result, tangents.matrices).astype(wide))
     tangent = functools.reduce(jnp.add, terms).astype(result.dtype)
     return [result], [jnp.broadcast_to(tangent, result.shape)]
 
@@ -67,7 +67,7 @@ def _transpose(
     cotangents: Any, operands: Operands, options: Options, implementation: Implementation | None
 ) -> Operands:
     (cotangent,) = cotangents
-    a, x, y, alpha, beta, _, _ = operands
+    a, x, y, alpha, beta, *_ = operands
     is_linear = ad.is_undefined_primal
     wide = arithmetic_dtype(cotangent.dtype)
 

@@ -34,17 +34,16 @@ def copies_no_more_than_the_stack(position: jax.Array, stack: Shape, stack_axis:
 
 
 def _indexed_product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
-    a, x, *_, scale, index = operands
+    a, x, index = operands.a, operands.x, operands.index
     assert options.stack_axis is not None
-    stack = jnp.broadcast_shapes(*(each.shape[:-2] for each in jax.tree.leaves((a, scale))))
+    stack = jnp.broadcast_shapes(*(each.shape[:-2] for each in operands.matrices.values()))
     axis, plain = options.stack_axis + 2, dataclasses.replace(options, stack_axis=None)
     position = math.position_in_stack(index[..., 0], stack[axis])
     if a.size == 0 or copies_no_more_than_the_stack(position, stack, axis):
         pick = functools.partial(
             jnp.take_along_axis, indices=position[..., None, None], axis=axis - 2, mode="clip"
         )
-        a, scale = jax.tree.map(pick, (a, scale))
-        return product(Operands(a, x, scale=scale), plain, dtype)
+        return product(operands.map_matrices(pick)._replace(index=None), plain, dtype)
 
     batch = batch_shape(operands, options)
 
@@ -53,11 +52,12 @@ def _indexed_product(operands: Operands, options: Options, dtype: DType) -> jax.
             at = groups.flat_positions(matrices.shape[:-2], stack)[own.matrix]
             return matrices.reshape(-1, *matrices.shape[-2:])[at][:, None]
 
-        own_a, own_scale = jax.tree.map(pick, (a, scale))
         vectors = groups.gather_vectors(x, batch, own.members)
-        return product(Operands(own_a, vectors, scale=own_scale), plain, dtype)
+        return product(operands.map_matrices(pick)._replace(x=vectors, index=None), plain, dtype)
 
-    sorted_groups = groups.sort_into_groups(position, stack, axis, batch, prod(a.shape[-2:]))
+    sorted_groups = groups.sort_into_groups(
+        position, stack, axis, batch, prod(options.matrix_shape(a)[-2:])
+    )
     products = lax.map(step, sorted_groups)
     result = jnp.zeros((prod(batch), products.shape[-1]), dtype)
     return (

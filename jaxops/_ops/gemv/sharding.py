@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxops._core import blocks
 from jaxops._core.dtypes import arithmetic_dtype, widen
 from jaxops._core.equation import Run
-from jaxops._core.sharding.axes import Axes, Shard
+from jaxops._core.sharding.axes import Axes, Axis, Shard
 from jaxops._ops.gemv import math
 from jaxops._ops.gemv.signature import Operands, Options
 
@@ -21,20 +21,22 @@ def matrix_labels(rank: int, options: Options) -> list[Hashable]:
 
 def axes(operands: Operands, options: Options) -> Axes:
     matrix = matrix_labels(operands.a.ndim, options)
-    scale = blocks.grid_labels(matrix, options.block, operands.a.shape)
+    words = [*matrix[:-1], Axis(matrix[-1], per_word=options.per_word)]
+    grid = blocks.grid_labels(matrix, options.block, options.matrix_shape(operands.a))
     x, y = [*matrix[:-2], "terms"], [*matrix[:-2], "outputs"]
     located = ["stack", *(matrix[-2:] if isinstance(options.block, tuple) else ())]
-    return Axes(Operands(matrix, x, y, y, y, scale, y), [y], located=located)
+    return Axes(Operands(words, x, y, y, y, grid, y, grid, matrix), [y], located=located)
 
 
 def on_shard(
     run: Run[Operands, Options], operands: Operands, options: Options, shard: Shard
 ) -> Sequence[jax.Array]:
-    a, _, y, alpha, beta, scale, index = operands
+    a, _, y, alpha, beta, scale, index, zero_point, _ = operands
     if scale is not None:
         labels = matrix_labels(a.ndim, options)
-        block, places = blocks.cut_by_shard(options.block, a.shape, labels, shard)
-        operands = operands._replace(scale=blocks.take_scales(scale, places))
+        block, places = blocks.cut_by_shard(options.block, options.matrix_shape(a), labels, shard)
+        scale, zero_point = blocks.take_scales((scale, zero_point), places)
+        operands = operands._replace(scale=scale, zero_point=zero_point)
         options = dataclasses.replace(options, block=block)
     if not shard.mesh_axes(["terms", "stack"]):
         return run(operands, options)

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxops._core import blocks, dequantize
 from jaxops._core.dtypes import DType, widen
+from jaxops._core.formats import FORMATS
 from jaxops._core.shapes import ceil_div, floor_power_of_two, is_at_most, is_static, round_up
 from jaxops._ops.gemv.batches import vector_count
 from jaxops._ops.gemv.groups import STEP_ELEMENTS
@@ -27,7 +28,7 @@ type _Multiply = Callable[[jax.Array, jax.Array, Options, DType], jax.Array]
 
 
 def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
-    """Of `a`, `x` and `scale`, with sums in `dtype`."""
+    """Of the matrix operands and `x`, with sums in `dtype`."""
     on_cpu, elsewhere = (
         functools.partial(_product, options=options, dtype=dtype, on_cpu=each)
         for each in (True, False)
@@ -38,6 +39,7 @@ def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
 def _product(operands: Operands, options: Options, dtype: DType, on_cpu: bool) -> jax.Array:
     a, x = operands.a, operands.x
     vectors, terms = vector_count(operands), x.shape[-1]
+    shape = options.matrix_shape(a)
     if not is_static(a.shape[-2:]) or a.size == 0:
         return _dot(_matrix(operands, options, dtype), x, options, dtype)
     # A 16-bit result hides the chains' error, and so does arithmetic in float64.
@@ -58,8 +60,8 @@ def _product(operands: Operands, options: Options, dtype: DType, on_cpu: bool) -
         multiply = _two_row_dot
 
     widens = not has_dot and (multiply is _dot or on_cpu)
-    if widens and not is_at_most(a.size, STEP_ELEMENTS):
-        outputs = a.shape[-1 if options.transpose else -2]
+    if widens and not is_at_most(a.size * options.per_word, STEP_ELEMENTS):
+        outputs = shape[-1 if options.transpose else -2]
         size = max(_CHUNK_TERMS, floor_power_of_two(STEP_ELEMENTS // outputs))
         return _in_steps(operands, options, dtype, _CHUNK_TERMS if needs_chunks else size)
     if not needs_chunks:
@@ -74,9 +76,15 @@ def _product(operands: Operands, options: Options, dtype: DType, on_cpu: bool) -
 def _matrix(operands: Operands, options: Options, dtype: DType) -> jax.Array:
     if options.code_type is None:
         return operands.a.conj() if options.conjugate else operands.a
+    weights = FORMATS[options.code_type]
+    codes = weights.unpack(operands.a)
+    if operands.scale is None:
+        return weights.decode(codes)
     return dequantize.reference(
-        dequantize.Operands(operands.a, operands.scale),
-        dequantize.Options(options.block, options.code_type, jnp.finfo(dtype).dtype),
+        dequantize.Operands(codes, operands.scale, operands.zero_point, operands.tensor_scale),
+        dequantize.Options(
+            options.block, options.code_type, options.scale_type, jnp.finfo(dtype).dtype
+        ),
     )[0]
 
 
@@ -126,18 +134,23 @@ def _cut(array: jax.Array, axis: int, size: int) -> jax.Array:
 def _in_steps(operands: Operands, options: Options, dtype: DType, size: int) -> jax.Array:
     """A loop that multiplies `size` terms at a time."""
     axis = -2 if options.transpose else -1
-    sizes = blocks.block_sizes(options.block, operands.a.shape)
+    sizes = blocks.block_sizes(options.block, options.matrix_shape(operands.a))
     steps, rest = divmod(operands.x.shape[-1], size)
 
     def step(number: Any, length: int = size) -> jax.Array:
-        start, own_sizes, scale = number * size, list(sizes), operands.scale
-        if scale is not None:
-            own_sizes[axis], places = blocks.cut_blocks(sizes[axis], start, length, size)
-            scale = blocks.take_scales(scale, {axis: places})
-        a = lax.dynamic_slice_in_dim(operands.a, start, length, axis)
+        start, own_sizes = number * size, list(sizes)
+        own_sizes[axis], places = blocks.cut_blocks(sizes[axis], start, length, size)
+        grids = operands.scale, operands.zero_point
+        scale, zero_point = blocks.take_scales(grids, {axis: places})
+        tensor_scale = operands.tensor_scale
+        if tensor_scale is not None and tensor_scale.shape[axis] > 1:
+            tensor_scale = lax.dynamic_slice_in_dim(tensor_scale, start, length, axis)
+        word = 1 if options.transpose else options.per_word
+        a = lax.dynamic_slice_in_dim(operands.a, number * (size // word), length // word, axis)
         x = lax.dynamic_slice_in_dim(operands.x, start, length, -1)
+        part = Operands(a, x, scale=scale, zero_point=zero_point, tensor_scale=tensor_scale)
         own = dataclasses.replace(options, block=(own_sizes[0], own_sizes[1]))
-        return _dot(_matrix(Operands(a, x, scale=scale), own, dtype), x, own, dtype)
+        return _dot(_matrix(part, own, dtype), x, own, dtype)
 
     sums = [_add_up(step, 0, steps)] if steps else []
     return functools.reduce(jnp.add, sums + ([step(steps, rest)] if rest else []))

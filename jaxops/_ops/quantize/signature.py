@@ -1,4 +1,4 @@
-"""The operands and options of the quantize primitive, whose results are bytes and scales."""
+"""The operands and options of the quantize primitive, whose results are codes and scales."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxops._core.dtypes import DType
-from jaxops._core.fp8 import Fp8
+from jaxops._core.recipes import Recipe
 
 
 class Operands(NamedTuple):
-    """`x` has at least two axes. With a `scale`, the bytes are the only result."""
+    """`x` has at least two axes. With a `scale`, the codes are the only result.
+
+    Otherwise the scales follow, and then the zero points or the tensor scale if the recipe has any.
+    """
 
     x: Any
     scale: Any
@@ -18,7 +21,7 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    recipe: Fp8
+    recipe: Recipe
     core_rank: int
     """For "tensor", all of these axes share the scale."""
 

@@ -13,9 +13,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.choice import Implementation, check_implementation
 from jaxops._core.dtypes import FLOATS, FP8S, arithmetic_dtype, as_float_array, check_dtype
-from jaxops._core.fp8 import Fp8, row_group
-from jaxops._core.quantized import Quantized, as_plain, pack
+from jaxops._core.fp8 import row_group
+from jaxops._core.quantized import Quantized, as_plain, assemble
+from jaxops._core.recipes import Fp8, Recipe
 from jaxops._core.shapes import Shape, with_rank
+from jaxops._core.storage import Leaves
 from jaxops._ops.quantize.api import quantize
 from jaxops._ops.rms_norm.primitive import rms_norm_p
 from jaxops._ops.rms_norm.signature import Operands, Options
@@ -29,7 +31,7 @@ def rms_norm(
     eps: float = 1e-6,
     bias: ArrayLike | None = None,
     weight_offset: float = 0.0,
-    out_dtype: DTypeLike | Fp8 | None = None,
+    out_dtype: DTypeLike | Recipe | None = None,
     implementation: Implementation | None = None,
 ) -> Any:
     """Computes `x / sqrt(mean(x**2, axis) + eps) * (weight + weight_offset) + bias`.
@@ -45,7 +47,7 @@ def rms_norm(
       bias: Shaped like `weight`.
       weight_offset: A Python number. Gemma's `1 + weight` is `weight_offset=1`.
       out_dtype: The default is the dtype of `x`, or bfloat16 for a `Quantized`. A plain fp8 dtype
-        saturates, and an `Fp8` recipe gives a `Quantized`.
+        saturates, and a recipe such as `Fp8()` gives a `Quantized`.
       implementation: Forces one implementation. See `jaxops.explain`.
 
     Example:
@@ -65,7 +67,7 @@ def add_rms_norm(
     eps: float = 1e-6,
     bias: ArrayLike | None = None,
     weight_offset: float = 0.0,
-    out_dtype: DTypeLike | Fp8 | None = None,
+    out_dtype: DTypeLike | Recipe | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Any, jax.Array]:
     """Computes `(rms_norm(x + residual, ...), x + residual)` in one pass.
@@ -134,7 +136,7 @@ def _rms_norm(x: Any, residual: Any, weight: Any, bias: Any, settings: Any) -> l
         for name, value in (("weight", weight), ("bias", bias))
     )
     operands = Operands(x, residual, *(_widen_if_shared(each, x) for each in (weight, bias)))
-    recipe = out_dtype if isinstance(out_dtype, Fp8) else None
+    recipe = out_dtype if isinstance(out_dtype, Recipe) else None
     out_dtype = (
         jnp.float32 if recipe else (default_dtype or x.dtype) if out_dtype is None else out_dtype
     )
@@ -160,16 +162,21 @@ def _widen_if_shared(parameter: jax.Array | None, x: jax.Array) -> jax.Array | N
 
 
 def _quantized_norm(
-    operands: Operands, options: Options, recipe: Fp8, implementation: Implementation | None
+    operands: Operands, options: Options, recipe: Recipe, implementation: Implementation | None
 ) -> list[Any]:
     group = row_group(recipe.block, operands.x.shape)
-    if not group or -1 not in options.axes or (len(options.axes) > 1 and recipe.block == "row"):
-        # A scale that spans rows, or a part of one, needs a pass of its own.
+    spans_rows = -1 not in options.axes or (len(options.axes) > 1 and recipe.block == "row")
+    if not isinstance(recipe, Fp8) or not group or spans_rows:
+        # The norm's kernels find only fp8 scales, and only those that lie within one row.
         y, *total = rms_norm_p(operands, options, implementation)
         return [quantize(y, recipe, implementation=implementation), *total]
     fused = dataclasses.replace(options, recipe=recipe)
     codes, scale, *total = rms_norm_p(operands, fused, implementation)
-    return [pack(codes, scale, recipe.block, recipe.dtype), *total]
+    leaves = Leaves(codes, scale)
+    return [
+        assemble(leaves, recipe.dtype, recipe.scale_dtype, recipe.block, codes.shape, operands),
+        *total,
+    ]
 
 
 def _normalised_axes(axis: int | tuple[int, ...] | None, shape: Shape) -> tuple[int, ...]:

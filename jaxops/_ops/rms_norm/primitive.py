@@ -63,7 +63,8 @@ def _jvp(
     )
     own: list[Any] = [dy]
     if options.recipe:
-        own = [None, forbidden_tangent(results[1], tangents)]
+        # The API refuses derivatives of the Quantized that it makes from these two.
+        own = [None, None]
     elif options.out_dtype in FP8S:
         own = [forbidden_tangent(results[0], tangents)]
     sum_moves = tangents.x is not None or tangents.residual is not None
