@@ -2,6 +2,7 @@
 
 from jaxops import testing
 from jaxops._core import ffi_library as _ffi_library
+from jaxops._core import flax_serialization as _flax_serialization
 from jaxops._core.chip import target
 from jaxops._core.explain import explain
 from jaxops._core.quantized import Quantized
@@ -29,3 +30,4 @@ __all__ = [
 ]
 
 _ffi_library.register_handlers()
+_flax_serialization.register()

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxops._core.blocks import Block, block_sizes  # noqa: F401
 from jaxops._core.dtypes import E8M0, DType
 from jaxops._core.formats import FORMATS
-from jaxops._core.recipes import Fp8, Recipe  # noqa: F401
+from jaxops._core.recipes import Fp8, Recipe
 from jaxops._core.shapes import Shape
 
 _MANTISSA_BITS = 23
@@ -50,7 +50,7 @@ def pack_scale(scale: jax.Array, recipe: Recipe) -> jax.Array:
     return (lax.bitcast_convert_type(scale, jnp.int32) >> _MANTISSA_BITS).astype(jnp.uint8)
 
 
-def packed_scale_dtype(recipe: Recipe) -> DType:
+def packed_scale_dtype(recipe: Fp8) -> DType:
     return jnp.dtype(jnp.uint8 if recipe.scale_dtype == E8M0 else jnp.float32)
 
 

@@ -1,9 +1,7 @@
 """An array of narrow values with their scales."""
 
 import dataclasses
-import functools
 import math
-import sys
 from typing import Any
 
 import jax
@@ -86,7 +84,8 @@ class Quantized:
 
     @property
     def scale(self) -> jax.Array:
-        scale = conversions.grid_as_seen(self._leaves.scale, self._leaves, self._storage)
+        leaves, storage = unpack(self)
+        scale = conversions.grid_as_seen(leaves.scale, leaves, storage)
         if scale.dtype != jnp.uint8:
             return scale
         return conversions.guarded(
@@ -201,7 +200,9 @@ class Quantized:
 
     def __repr__(self) -> str:
         if not hasattr(self._leaves.words, "shape"):
-            return f"Quantized({_to_state_dict(self)})"
+            return (
+                f"Quantized({dict(zip(self._storage.keys, self.tree_flatten()[0], strict=True))})"
+            )
         return f"Quantized({self.dtype}, shape={self.shape}, block={self.block!r})"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -349,32 +350,9 @@ def _for_each_matrix(grid: jax.Array, words: jax.Array) -> jax.Array:
 
 
 def _wrap(leaves: Leaves, storage: Storage) -> Quantized:
-    if "flax.serialization" in sys.modules:
-        _register_with_flax()
     quantized = object.__new__(Quantized)
     quantized._leaves, quantized._storage = leaves, storage
     return quantized
-
-
-@functools.cache
-def _register_with_flax() -> None:
-    """Flax is optional and slow to import, so this waits until the program has imported it."""
-    register = sys.modules["flax.serialization"].register_serialization_state
-    register(Quantized, _to_state_dict, _from_state_dict)
-
-
-def _to_state_dict(quantized: Quantized) -> dict[str, Any]:
-    leaves, storage = quantized.tree_flatten()
-    return dict(zip(storage.keys, leaves, strict=True))
-
-
-def _from_state_dict(template: Quantized, state: dict[str, Any]) -> Quantized:
-    keys = template._storage.keys
-    if set(state) != set(keys):
-        raise ValueError(
-            f"The stored Quantized has {sorted(state)}, and the target {sorted(keys)}."
-        )
-    return Quantized.tree_unflatten(template._storage, [state[key] for key in keys])
 
 
 jax.export.register_pytree_node_serialization(
