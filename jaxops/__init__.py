@@ -7,6 +7,8 @@ from jaxops._core.chip import target
 from jaxops._core.explain import explain
 from jaxops._core.quantized import Quantized
 from jaxops._core.recipes import Fp8, Int4, Int8, Mxfp4, Nvfp4
+from jaxops._files.load import load_safetensors
+from jaxops._files.save import save_safetensors
 from jaxops._ops.allclose.api import allclose
 from jaxops._ops.gemv.api import gemv
 from jaxops._ops.quantize.api import quantize
@@ -23,8 +25,10 @@ __all__ = [
     "allclose",
     "explain",
     "gemv",
+    "load_safetensors",
     "quantize",
     "rms_norm",
+    "save_safetensors",
     "target",
     "testing",
 ]
