@@ -1,6 +1,6 @@
 """Times a step of greedy decoding, with a real model's shapes and random weights.
 
-python -m benchmarks.decode --model=llama-3-8b --weights=bf16,fp8 --modes=unrolled,scan
+python -m benchmarks.decode --model=llama-3-8b --weights=bf16,fp8,int4 --modes=unrolled,scan
 """
 
 import functools
@@ -28,7 +28,10 @@ _MODELS = {
     "smollm2-135m": _Model(llama.Config(30, 9, 3, 576, 1e-5, 1e5), 1536, 49152),
 }
 _MODEL = flags.DEFINE_enum("model", "llama-3-8b", list(_MODELS), "Whose shapes to take.")
-_WEIGHTS = flags.DEFINE_list("weights", ["bf16", "fp8"], "Any of bf16, fp8 and f32.")
+_WEIGHTS = flags.DEFINE_list("weights", ["bf16", "fp8", "int4"], f"Any of {list(llama.FORMATS)}.")
+flags.register_validator(
+    _WEIGHTS, lambda names: set(names) <= set(llama.FORMATS), f"Use any of {list(llama.FORMATS)}."
+)
 _MODES = flags.DEFINE_list("modes", ["unrolled", "scan"], "Any of unrolled and scan.")
 _LAYERS = flags.DEFINE_integer("layers", None, "The default is the model's.", lower_bound=2)
 _UNROLL = flags.DEFINE_integer("unroll", 1, "The layers in one step of the scan.", lower_bound=1)
@@ -79,9 +82,9 @@ def cases() -> Iterator[Case]:
     config = sizes.config._replace(num_hidden_layers=layers, scan_unroll=_UNROLL.value)
     sizes = sizes._replace(config=config)
     for weights, mode in itertools.product(_WEIGHTS.value, _MODES.value):
-        named = [("jaxops", llama.JAXOPS), *(("xla", ops) for ops in llama.plain_ops(weights))]
         make_arguments = functools.partial(_arguments, sizes, weights, mode == "scan")
         model = jax.eval_shape(make_arguments, jax.random.key(0))[0]
+        named = [("jaxops", llama.JAXOPS), *(("xla", ops) for ops in llama.plain_ops(model))]
         yield Case(
             {"weights": weights, "mode": mode},
             make_arguments,

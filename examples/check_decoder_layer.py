@@ -49,19 +49,19 @@ def attend(q: Any, k: Any, v: Any, config: dict[str, Any]) -> Any:
 
 def record_layer() -> Arrays:
     """The layer's weights, its input, its attention result and its output, from float64 NumPy."""
-    config, tensors, tokenizer = checkpoint.read()
+    config, tensors, tokenizer = checkpoint.read(checkpoint.MODEL.value)
     if _LAYER.value >= config["num_hidden_layers"]:
         raise app.UsageError(f"--layer must be below {config['num_hidden_layers']}.")
     tokens = tokenizer.encode(_PROMPT.value).ids
     eps, output = (
         config["rms_norm_eps"],
-        tensors["model.embed_tokens.weight"][tokens[:16]].astype(float),
+        np.asarray(tensors["model.embed_tokens.weight"])[tokens[:16]].astype(float),
     )
     for layer in range(_LAYER.value + 1):
         w = {
-            name.split(".")[-2]: tensor.astype(float)
+            name.split(".")[-2]: np.asarray(tensor, float)
             for name, tensor in tensors.items()
-            if name.startswith(f"model.layers.{layer}.")
+            if name.startswith(f"model.layers.{layer}.") and name.endswith(".weight")
         }
         hidden, normed = output, normalise(output, w["input_layernorm"], eps)
         q, k, v = (normed @ w[f"{name}_proj"].T for name in "qkv")

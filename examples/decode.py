@@ -1,6 +1,9 @@
 """Decodes greedily with a small Llama, on jaxops and on plain JAX.
 
 python examples/decode.py --prompt "The capital of France is" --weights bf16 --tokens 32
+
+`--model` takes a quantised checkpoint too, such as the one that write_w4a16.py writes. Its
+quantised matrices stay as they are, and `--weights` applies to the others.
 """
 
 import functools
@@ -18,34 +21,9 @@ from jaxops import _timing
 _PROMPT = flags.DEFINE_string(
     "prompt", "The three largest planets of the solar system are", "The text to continue."
 )
-_WEIGHTS = flags.DEFINE_enum("weights", "bf16", ["bf16", "fp8", "f32"], "How matrices are stored.")
+_WEIGHTS = flags.DEFINE_enum("weights", "bf16", list(llama.FORMATS), "How matrices are stored.")
 _TOKENS = flags.DEFINE_integer("tokens", 32, "How many tokens to add.", lower_bound=1)
 _SCAN = flags.DEFINE_bool("scan", False, "Scans over stacked layers, which compiles faster.")
-_MATRICES = {
-    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "out": ["self_attn.o_proj"],
-    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
-    "down": ["mlp.down_proj"],
-}
-_GAINS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-
-
-def load(config: llama.Config, tensors: dict[str, Any], weights: str, stacked: bool) -> Any:
-    def layer(number: int) -> dict[str, Any]:
-        def joined(names: list[str]) -> Any:
-            return np.concatenate([tensors[f"model.layers.{number}.{n}.weight"] for n in names])
-
-        matrices = {key: llama.store(joined(names), weights) for key, names in _MATRICES.items()}
-        return matrices | {key: jnp.asarray(joined([name])) for key, name in _GAINS.items()}
-
-    layers = [layer(number) for number in range(config.num_hidden_layers)]
-    embedding = tensors["model.embed_tokens.weight"]
-    return {
-        "embedding": jnp.asarray(embedding, jnp.float32),
-        "layers": jax.tree.map(lambda *each: jnp.stack(each), *layers) if stacked else layers,
-        "norm": jnp.asarray(tensors["model.norm.weight"]),
-        "head": llama.store(tensors.get("lm_head.weight", embedding), weights),
-    }
 
 
 def decode(config: llama.Config, ops: llama.Ops, model: Any, prompt: list[int]) -> Any:
@@ -63,20 +41,18 @@ def decode(config: llama.Config, ops: llama.Ops, model: Any, prompt: list[int]) 
 def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     _timing.keep_freed_memory()
-    settings, tensors, tokenizer = checkpoint.read()
+    settings, tensors, tokenizer = checkpoint.read(checkpoint.MODEL.value)
     prompt = list(tokenizer.encode(_PROMPT.value).ids)
     if not prompt:
         raise app.UsageError("--prompt is empty.")
-    config = llama.Config(*(settings[name] for name in llama.Config._fields[:-1]))
-    model = load(config, tensors, _WEIGHTS.value, _SCAN.value)
+    config, model = llama.load(settings, tensors, _WEIGHTS.value, _SCAN.value)
+    del tensors
     tokens, log_chances, rate = decode(config, llama.JAXOPS, model, prompt)
     print(tokenizer.decode(prompt[:1] + tokens), end="\n\n")
     if len(prompt) > 1:
         print(f"perplexity of the prompt: {np.exp(-log_chances[: len(prompt) - 1].mean()):.3f}")
     print(f"jaxops:    {rate:.1f} tokens/s", flush=True)
-    plain_rate = max(
-        decode(config, ops, model, prompt)[2] for ops in llama.plain_ops(_WEIGHTS.value)
-    )
+    plain_rate = max(decode(config, ops, model, prompt)[2] for ops in llama.plain_ops(model))
     print(f"plain JAX: {plain_rate:.1f} tokens/s")
 
 

@@ -11,7 +11,23 @@ from jax import lax
 import jaxops
 from jaxops import _peers
 
-FP8_BLOCKS = jaxops.Fp8(block=(128, 128))
+FORMATS: dict[str, Any] = {
+    "f32": jnp.float32,
+    "bf16": jnp.bfloat16,
+    "fp8": jaxops.Fp8(block=(128, 128)),
+    "int8": jaxops.Int8(),
+    "int4": jaxops.Int4(block=(1, 128)),
+    "int4-32": jaxops.Int4(block=(1, 32)),
+    "mxfp4": jaxops.Mxfp4(),
+    "nvfp4": jaxops.Nvfp4(),
+}
+_MATRICES = {
+    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "out": ["self_attn.o_proj"],
+    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "down": ["mlp.down_proj"],
+}
+_GAINS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 
 
 class Config(NamedTuple):
@@ -32,9 +48,47 @@ class Ops(NamedTuple):
 
 
 def store(matrix: Any, weights: str) -> Any:
-    if weights == "fp8":
-        return jaxops.quantize(matrix, FP8_BLOCKS)
-    return jnp.asarray(matrix, {"bf16": jnp.bfloat16, "f32": jnp.float32}[weights])
+    """The matrix in one of `FORMATS`, unless it is quantised already."""
+    if isinstance(matrix, jaxops.Quantized):
+        return matrix
+    convert: Any = jnp.asarray if weights in ("f32", "bf16") else jaxops.quantize
+    return convert(matrix, FORMATS[weights])
+
+
+def load(
+    settings: dict[str, Any], tensors: dict[str, Any], weights: str, stacked: bool
+) -> tuple[Config, Any]:
+    """The model of a checkpoint. Matrices that share an input become one, or else a tuple."""
+
+    def layer(number: int) -> dict[str, Any]:
+        def weight(name: str) -> Any:
+            return tensors[f"model.layers.{number}.{name}.weight"]
+
+        matrices = {key: _join([*map(weight, names)], weights) for key, names in _MATRICES.items()}
+        return matrices | {key: weight(name) for key, name in _GAINS.items()}
+
+    config = Config(*(settings[name] for name in Config._fields[:-1]))
+    layers = [layer(number) for number in range(config.num_hidden_layers)]
+    embedding = tensors["model.embed_tokens.weight"]
+    return config, {
+        "embedding": embedding.astype(jnp.float32),
+        "layers": jax.tree.map(lambda *each: jnp.stack(each), *layers) if stacked else layers,
+        "norm": tensors["model.norm.weight"],
+        "head": store(tensors.get("lm_head.weight", embedding), weights),
+    }
+
+
+def _join(matrices: list[Any], weights: str) -> Any:
+    # A checkpoint's matrices may each have their own tensor scale, or order of columns.
+    if any(isinstance(matrix, jaxops.Quantized) for matrix in matrices):
+        return tuple(store(matrix, weights) for matrix in matrices)
+    return store(jnp.concatenate(matrices), weights)
+
+
+def apply(ops: Ops, joined: Any, x: jax.Array, index: Any = None) -> jax.Array:
+    """The product with a matrix, or with a tuple of them that `load` could not join."""
+    matrices = joined if isinstance(joined, tuple) else (joined,)
+    return jnp.concatenate([ops.project(matrix, x, index=index) for matrix in matrices], -1)
 
 
 def _pick(stack: Any, index: Any) -> Any:
@@ -53,18 +107,25 @@ def _plain_project(gemv: Callable[..., jax.Array], a: Any, x: Any, index: Any = 
 JAXOPS = Ops(jaxops.add_rms_norm, jaxops.gemv)
 
 
-def plain_ops(weights: str) -> list[Ops]:
+def plain_ops(model: Any) -> list[Ops]:
     """Plain JAX's spellings. Which one XLA runs fastest depends on the dtype and the device."""
-    spellings = _peers.gemv_spellings(quantized=weights == "fp8")
+    arrays = jax.tree.leaves(model, lambda node: isinstance(node, jaxops.Quantized))
+    is_quantized = any(isinstance(array, jaxops.Quantized) for array in arrays)
+    spellings = _peers.gemv_spellings(quantized=is_quantized)
     return [Ops(_peers.add_rms_norm, functools.partial(_plain_project, fn)) for fn in spellings]
+
+
+def rotate(x: jax.Array, turn: Any) -> jax.Array:
+    """The rotary embedding, given the cosines and the sines of its angles."""
+    (first, second), (cos, sin) = jnp.split(x, 2, -1), turn
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 def _attend(ops: Ops, qkv: jax.Array, cache: Any, layer: Any, position: Any, turn: Any) -> Any:
     """Attends to the cache and to the token itself. Also returns the token's keys and values."""
-    (_, groups, _, length, depth), (cos, sin) = cache[0].shape, turn
+    _, groups, _, length, depth = cache[0].shape
     rotated, values = jnp.split(qkv.reshape(-1, 1, depth), [len(qkv) // depth - groups])
-    first, second = jnp.split(rotated, 2, -1)
-    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    rotated = rotate(rotated, turn)
     queries, keys = rotated[:-groups].reshape(groups, -1, depth), rotated[-groups:]
     is_seen, is_own = jnp.arange(length) <= position, jnp.arange(length) == position
     if jax.default_backend() == "cpu":
@@ -95,7 +156,7 @@ def _step(config: Config, ops: Ops, model: Any, cache: Any, token: Any, position
             return ops.add_norm(x, stream, _pick(weights[name], index), eps=config.rms_norm_eps)
 
         def project(name: str, x: jax.Array) -> jax.Array:
-            return ops.project(weights[name], x, index=index)
+            return apply(ops, weights[name], x, index)
 
         x, stream, entries = carry
         x, stream = add_norm("attention_norm", x, stream)

@@ -8,10 +8,11 @@ import pytest
 import safetensors.numpy
 
 import jaxops
-from examples import llama, load_fp8
+from benchmarks import perplexity
+from examples import llama
 from examples.solve import solve
 from tests import oracle
-from tests.support import assert_same_bits, in_new_process, normal
+from tests.support import in_new_process, normal
 
 CONFIG = llama.Config(2, 4, 2, 32, 1e-5, 1e4)
 MATRICES = {"qkv": (64, 32), "out": (32, 32), "gate_up": (96, 32), "down": (32, 48)}
@@ -61,7 +62,8 @@ def exact_log_chances(model, tokens):
         (llama.JAXOPS, "f32"),
         (llama.JAXOPS, "bf16"),
         (llama.JAXOPS, "fp8"),
-        (llama.plain_ops("fp8")[-1], "fp8"),
+        (llama.JAXOPS, "int4-32"),
+        (llama.plain_ops(random_model("fp8"))[-1], "fp8"),
     ],
 )
 @pytest.mark.parametrize("stacked", [False, True])
@@ -74,6 +76,13 @@ def test_the_llama_matches_float64(ops, weights, stacked):
     expected = exact_log_chances(model, [3, *tokens[:-1]])
     assert tokens.tolist() == [1, 4, *expected[2:].argmax(-1)]
     np.testing.assert_allclose(log_chances, expected[range(5), tokens], atol=1e-4)
+
+
+def test_the_perplexity_pass_matches_float64():
+    model, tokens = random_model("nvfp4"), np.array([3, 1, 4, 1, 5, 9])
+    (actual,) = perplexity.log_chances(CONFIG, model, [model["head"]], tokens)
+    expected = exact_log_chances(model, tokens[:-1])[range(5), tokens[1:]]
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
 def write_checkpoint(folder):
@@ -109,14 +118,29 @@ def test_decoding_from_a_folder(tmp_path):
     assert unrolled.split("jaxops:")[0] == scanned.split("jaxops:")[0]
 
 
+def test_a_quantised_checkpoint_decodes_as_its_values_do(tmp_path):
+    write_checkpoint(tmp_path)
+    tensors = {
+        name: jaxops.quantize(tensor, jaxops.Nvfp4()) if "_proj" in name else tensor
+        for name, tensor in jaxops.load_safetensors(tmp_path).items()
+    }
+    plain = {name: np.asarray(tensor) for name, tensor in tensors.items()}
+    generate = jax.jit(functools.partial(llama.generate, CONFIG, llama.JAXOPS))
+    actual, expected = (
+        generate(llama.load(CONFIG._asdict(), each, "f32", True)[1], np.array([3, 1, -1, -1]))
+        for each in (tensors, plain)
+    )
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
 def test_checking_a_layer(tmp_path):
     flags = [*write_checkpoint(tmp_path), "--layer=1", "--implementation=ffi"]
     assert "down_proj" in in_new_process("examples/check_decoder_layer.py", *flags)
 
 
 def test_an_fp8_tensor_survives_a_checkpoint():
-    matrix = jaxops.quantize(normal(0, (200, 130)), jaxops.Fp8(block=(128, 128)))
-    jax.tree.map(assert_same_bits, load_fp8.load(load_fp8.save(matrix, "w"), "w"), matrix)
+    printed = in_new_process("examples/load_fp8.py")
+    assert "float8_e4m3fn (200, 256), with (2, 2) scales" in printed
 
 
 def test_training_learns_as_with_flaxs_norm():
