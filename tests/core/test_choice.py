@@ -21,6 +21,16 @@ def test_chips_since_ampere_get_a_kernel_and_older_ones_the_reference(op, target
         assert ("mosaic_gpu" in cuda_text(op, *arguments)) == (target != "sm_75")
 
 
+@pytest.mark.parametrize(
+    ("target", "rows", "expected"),
+    [("sm_80", 8, "xla"), ("sm_80", 64, "pallas"), ("sm_90", 8, "pallas")],
+)
+def test_a_few_long_rows_need_clusters_to_beat_the_reference(target, rows, expected):
+    with jaxops.target(target):
+        (call,) = jaxops.explain(jaxops.rms_norm, jax.ShapeDtypeStruct((rows, 16384), "bfloat16"))
+    assert call.implementation == expected
+
+
 def test_fp8_kernels_need_the_conversions_of_ada():
     def product(a):
         return jaxops.gemv(a, jnp.ones(64), implementation="pallas")

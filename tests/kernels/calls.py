@@ -1,4 +1,4 @@
-"""Seeded random calls of the Pallas kernels, each with its check against the oracle."""
+"""Calls of the Pallas kernels, each with its check against the oracle."""
 
 import functools
 import math
@@ -24,8 +24,9 @@ class Call(NamedTuple):
     check: Callable
     """Takes the result and then the arguments."""
 
-    def arguments(self):
-        return [normal(seed, each.shape, each.dtype) for seed, each in enumerate(self.types)]
+    def run_and_check(self):
+        arguments = [normal(seed, each.shape, each.dtype) for seed, each in enumerate(self.types)]
+        self.check(jax.device_get(jax.jit(self.fn)(*arguments)), *arguments)
 
 
 def sizes(rng, rank, digits):
@@ -49,13 +50,13 @@ def _recipe(rng):
     return jaxops.Fp8(rng.choice(["float8_e4m3fn", "float8_e5m2"]), rng.choice(BLOCKS), scale_dtype)
 
 
-def _norm(rng, digits, has_fp8):
-    shape, dtype = sizes(rng, rng.choice([2, 2, 3]), digits), rng.choice(DTYPES)
+def norm(shape, dtype="bfloat16"):
+    """Both passes, along axis 1."""
     x, weight = _array(shape, dtype), _array([shape[1], 1][: len(shape) - 1], "float32")
-    norm = functools.partial(jaxops.rms_norm, axis=1, implementation="pallas")
+    fn = functools.partial(jaxops.rms_norm, axis=1, implementation="pallas")
 
     def both_passes(x, weight, dy):
-        y, pull_back = jax.vjp(norm, x, weight)
+        y, pull_back = jax.vjp(fn, x, weight)
         return y, *pull_back(dy)
 
     def check(results, x, weight, dy):
@@ -66,9 +67,8 @@ def _norm(rng, digits, has_fp8):
     return Call(both_passes, [x, weight, x], check)
 
 
-def _add_norm(rng, digits, has_fp8):
-    x = _array(sizes(rng, 2, digits), rng.choice(DTYPES))
-    recipe = jaxops.Fp8() if has_fp8 and x.shape[1] <= 8192 and rng.random() < 0.5 else None
+def add_norm(shape, dtype="bfloat16", recipe=None):
+    x = _array(shape, dtype)
     fn = functools.partial(jaxops.add_rms_norm, out_dtype=recipe, implementation="pallas")
 
     def check(results, x, residual, weight):
@@ -79,54 +79,92 @@ def _add_norm(rng, digits, has_fp8):
         else:
             oracle.check_rms_norm(y, total, weight)
 
-    return Call(fn, [x, x, _array(x.shape[1:], x.dtype)], check)
+    return Call(fn, [x, x, _array(shape[1:], dtype)], check)
 
 
-def _gemv(rng, digits, has_fp8):
-    *batch, rows, columns = shape = sizes(rng, rng.choice([2, 2, 2, 3]), digits)
-    trans, vectors = rng.choice("NT"), rng.choice([1, 1, 2, 5, 8, 11, 16])
+def gemv(shape, trans, vectors, a_dtype="bfloat16", x_dtype="bfloat16", recipe=None, x_scale=1):
+    *batch, rows, columns = shape
     outputs, terms = (rows, columns) if trans == "N" else (columns, rows)
-    a_dtype, recipe = rng.choice(DTYPES), _recipe(rng) if has_fp8 and rng.random() < 0.4 else None
-    x = _array((vectors, *batch, terms), rng.choice([a_dtype, a_dtype, rng.choice(DTYPES)]))
-    y = _array((*batch, outputs), "float32")
+    x, y = _array((vectors, *batch, terms), x_dtype), _array((*batch, outputs), "float32")
     options = {"alpha": 0.5, "beta": -2.0, "trans": trans}
 
     def product(a, x, y):
-        a = jaxops.quantize(a, recipe, implementation="xla") if recipe else a
-        return a, jaxops.gemv(a, x, y, out_dtype="float32", implementation="pallas", **options)
+        a, x = jaxops.quantize(a, recipe, implementation="xla") if recipe else a, x * x_scale
+        return a, x, jaxops.gemv(a, x, y, out_dtype="float32", implementation="pallas", **options)
 
-    def check(results, _, x, y):
-        oracle.check_gemv(results[1], results[0], x, y, **options)
+    def check(results, *arguments):
+        a, x, result = results
+        oracle.check_gemv(result, a, x, arguments[2], **options)
 
     return Call(product, [_array(shape, a_dtype), x, y], check)
 
 
-def _allclose(rng, digits, has_fp8):
-    rows, length = sizes(rng, 2, digits)
-    shape = rng.choice([(1, rows * length), (rows, length)])
-    row, column = rng.randrange(shape[0]), rng.choice([0, shape[1] - 1, rng.randrange(shape[1])])
+def allclose(shape, row, column, dtype="bfloat16"):
+    """A verdict for each row: of equal arrays, and of arrays that differ in one place."""
     each_row = jax.vmap(functools.partial(jaxops.allclose, implementation="pallas"))
 
     def check(results, _):
         assert results[0].all()
         np.testing.assert_array_equal(results[1], np.arange(shape[0]) != row)
 
-    return Call(
-        lambda a: (each_row(a, a), each_row(a, a.at[row, column].add(1))),
-        [_array(shape, rng.choice(DTYPES))],
-        check,
-    )
+    def both(a):
+        return each_row(a, a), each_row(a, a.at[row, column].add(1))
+
+    return Call(both, [_array(shape, dtype)], check)
 
 
-def _quantize(rng, digits, has_fp8):
-    x, recipe = _array(sizes(rng, rng.choice([2, 3]), digits), rng.choice(DTYPES)), _recipe(rng)
+def quantize(shape, recipe, dtype="bfloat16"):
     fn = functools.partial(jaxops.quantize, recipe=recipe, implementation="pallas")
-    return Call(fn, [x], lambda q, x: oracle.check_quantized(q, x, recipe))
+    return Call(fn, [_array(shape, dtype)], lambda q, x: oracle.check_quantized(q, x, recipe))
 
 
 def random_call(seed, chip, most_elements):
     """Neighbouring seeds give different ops."""
-    has_fp8 = Instructions.FP8 in chip.instructions
-    kinds = [_norm, _gemv, _allclose, _add_norm, _gemv, _quantize if has_fp8 else _norm]
-    rng = random.Random(f"{chip.name} {seed}")
-    return kinds[seed % len(kinds)](rng, math.log10(most_elements), has_fp8)
+    rng, has_fp8 = random.Random(f"{chip.name} {seed}"), Instructions.FP8 in chip.instructions
+    kind = ["norm", "gemv", "allclose", "add_norm", "gemv", "quantize"][seed % 6]
+    shape, dtype = sizes(rng, rng.choice([2, 2, 3]), math.log10(most_elements)), rng.choice(DTYPES)
+    rows, length = math.prod(shape[:-1]), shape[-1]
+    is_quantised = has_fp8 and rng.random() < 0.4
+    if kind == "gemv":
+        trans, vectors = rng.choice("NT"), rng.choice([1, 1, 2, 5, 8, 11, 16])
+        x_dtype = rng.choice([dtype, dtype, rng.choice(DTYPES)])
+        return gemv(shape, trans, vectors, dtype, x_dtype, _recipe(rng) if is_quantised else None)
+    if kind == "allclose":
+        rows, length = rng.choice([(1, rows * length), (rows, length)])
+        column = rng.choice([0, length - 1, rng.randrange(length)])
+        return allclose((rows, length), rng.randrange(rows), column, dtype)
+    if kind == "add_norm":
+        recipe = jaxops.Fp8() if is_quantised and length <= 16384 else None
+        return add_norm((rows, length), dtype, recipe)
+    if kind == "quantize" and has_fp8:
+        return quantize(shape, _recipe(rng), dtype)
+    return norm(shape, dtype)
+
+
+def one_of_each_kind(chip):
+    """Small, ragged calls that between them take each kind of plan that a chip has."""
+    norms = [(301, 225), (601, 4096), (290, 6000), (130, 12290), (9, 33000), (5, 140001)]
+    calls = [norm(shape) for shape in (*norms, (3, 40, 24), (2, 700, 72), (2, 9000, 40))]
+    calls += [add_norm((5, 70000)), allclose((1, 9001), 0, 9000), allclose((3, 300001), 1, 5)]
+    for shape, trans, vectors in [
+        ((203, 3001), "N", 1),
+        ((15, 131071), "N", 1),
+        ((75, 8200), "N", 11),
+        ((2112, 320), "T", 8),
+        ((3001, 203), "T", 1),
+        ((1001, 136), "T", 3),
+    ]:
+        calls.append(gemv(shape, trans, vectors))
+    if Instructions.FP8 not in chip.instructions:
+        return calls
+    in_blocks = jaxops.Fp8("float8_e5m2", (128, 128))
+    return [
+        *calls,
+        add_norm((9, 12416), recipe=jaxops.Fp8(block=(1, 128))),
+        quantize((9, 12290), jaxops.Fp8()),
+        quantize((203, 301), in_blocks),
+        # Their sums overflow before they are scaled.
+        gemv((203, 4224), "N", 8, recipe=in_blocks, x_scale=2.0**112),
+        gemv((203, 2001), "N", 1, recipe=jaxops.Fp8("float8_e5m2"), x_scale=2.0**112),
+        gemv((4224, 136), "T", 3, recipe=in_blocks, x_scale=2.0**112),
+    ]

@@ -1,4 +1,6 @@
-"""Compiles random calls to machine code for a GPU that is not here. It needs JAX's CUDA plugin.
+"""Compiles calls to machine code for a GPU that is not here. It needs JAX's CUDA plugin.
+
+It takes one call of each kind, and as many random ones as it is told:
 
 python -m tests.kernels.compile_calls sm_80 100
 """
@@ -10,7 +12,7 @@ from jax.experimental import topologies
 
 import jaxops
 from jaxops._core.chip import target_chip
-from tests.kernels.calls import random_call
+from tests.kernels.calls import allclose, one_of_each_kind, random_call
 
 # XLA's description of a GPU. The sizes that are not the chip's only steer XLA's own kernels.
 DESCRIPTION = """
@@ -39,11 +41,12 @@ def compile_calls(count):
     description = DESCRIPTION.format(chip=chip, major=major, minor=minor, features=features)
     topology = topologies.get_topology_desc("", "cuda", target_config=description, topology="1x1x1")
     sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
-    for seed in range(count):
-        call = random_call(seed, chip, most_elements=10**8)
+    drawn = (random_call(seed, chip, most_elements=10**8) for seed in range(count))
+    # Only in large arrays do allclose's blocks stop one another.
+    for call in (*one_of_each_kind(chip), allclose((1, 2**28), 0, 0), *drawn):
         compiled = jax.jit(call.fn, in_shardings=sharding).lower(*call.types).compile()
         assert "mosaic_gpu" in compiled.as_text()
-    print(f"compiled {count} calls for {chip.name}")
+    print(f"compiled {count} random calls for {chip.name}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for versi
 
 @pytest.mark.skipif(not HAS_PLUGIN, reason="needs JAX's CUDA plugin")
 @pytest.mark.parametrize("name", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
-def test_random_calls_compile(name):
+def test_calls_compile(name):
     # A process keeps one binary for each kernel, whichever chip it was first compiled for.
-    output = in_new_process("-m", "tests.kernels.compile_calls", name, "18")
-    assert f"compiled 18 calls for {name}" in output
+    output = in_new_process("-m", "tests.kernels.compile_calls", name, "6")
+    assert f"compiled 6 random calls for {name}" in output

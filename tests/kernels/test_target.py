@@ -12,7 +12,7 @@ from jaxops._core.chip import describe, requested_chip, target_chip
 from tests.support import ON_GPU
 
 # Rows of this length take a cluster where there is one.
-X = jax.ShapeDtypeStruct((8, 16384), jnp.bfloat16)
+X = jax.ShapeDtypeStruct((128, 16384), jnp.bfloat16)
 
 
 def has_hopper_code(module_text):

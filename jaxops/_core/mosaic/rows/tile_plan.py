@@ -52,6 +52,8 @@ class Capacity(NamedTuple):
     """The longest row for which a lone block is best."""
     in_cluster: int
     """The longest segment of a row."""
+    without_clusters: int
+    """The longest row for which a lone block, though short of registers, beats chunks."""
     in_strided_cluster: int
     """The elements of strided rows. Those have more sums to exchange, so segments are full."""
     widest_vector: int
@@ -59,12 +61,22 @@ class Capacity(NamedTuple):
     """Tiles stay short until there are this many, so that few rows still spread over the chip."""
 
 
-# For a kernel that holds one float32 array: a thread has registers for 64 elements.
-ONE_ARRAY = Capacity(64 * THREADS, 64 * THREADS, 64 * THREADS, widest_vector=8, wanted_blocks=1024)
+# For a kernel that holds one float32 array. On 256 rows of 16,384, lone blocks took 7.8 us and
+# chunks 10.0.
+ONE_ARRAY = Capacity(
+    alone=64 * THREADS,
+    in_cluster=64 * THREADS,
+    without_clusters=128 * THREADS,
+    in_strided_cluster=64 * THREADS,
+    widest_vector=8,
+    wanted_blocks=1024,
+)
 
 
 def longest_whole_row(capacity: Capacity, chip: Chip) -> int:
     """Longer contiguous rows are cut into chunks."""
+    if chip.largest_cluster == 1:
+        return capacity.without_clusters
     return chip.largest_cluster * capacity.in_cluster
 
 

@@ -15,10 +15,9 @@ POLL_STEPS = 16
 # This many blocks on each multiprocessor, whose threads have this much in flight, fill the memory.
 _RESIDENT_BLOCKS = 4
 _BYTES_IN_FLIGHT = 128
-# To save the launch that joins the parts of a verdict, tiles may be this many times the usual size:
-# in a cluster, and for a block that has none.
-_MOST_GROWTH_IN_CLUSTER = 2
-_MOST_GROWTH_ALONE = 4
+# To save the launch that joins the parts of a verdict, tiles may be this many times the usual size.
+# With four times, a lone block took 4.0 us where two launches took 2.7.
+_MOST_GROWTH = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,10 +83,10 @@ def plan(problem: Problem, chip: Chip) -> AllclosePlan:
         return Tiles(extent, threads.span * min(tile_spans, spans))
 
     cluster = chip.largest_cluster
-    if cluster == 1 and spans <= _MOST_GROWTH_ALONE * wanted_spans and verdicts <= resident:
-        return AllclosePlan(problem, chip, threads, extent, 1, 1)
-    is_one_wave = verdicts <= max(1, resident // cluster)
-    if cluster > 1 and spans < cluster * _MOST_GROWTH_IN_CLUSTER * wanted_spans and is_one_wave:
+    if spans < cluster * _MOST_GROWTH * wanted_spans and verdicts <= max(1, resident // cluster):
+        # One cluster gives each verdict. A lone block takes a single tile, however ragged.
+        if cluster == 1:
+            return AllclosePlan(problem, chip, threads, extent, 1, 1)
         tiles = tiles_of(max(2, ceil_div(ceil_div(length, threads.span), cluster)))
         return AllclosePlan(problem, chip, threads, tiles.size, 1, tiles.count)
 

@@ -5,6 +5,8 @@ from math import prod
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 
 from jaxops._core import fp8
 from jaxops._core.mosaic import memory
@@ -13,6 +15,7 @@ from jaxops._core.mosaic.column_sum import sum_columns
 from jaxops._core.mosaic.launch import launch
 from jaxops._core.mosaic.plans import choose_plan
 from jaxops._core.mosaic.ptx import start_loads
+from jaxops._core.mosaic.registers import any_not_finite
 from jaxops._core.mosaic.scales import ScaleAxis, gather_scales
 from jaxops._core.mosaic.tiling import Index, Window, ravel, unravel
 from jaxops._ops.gemv import math
@@ -101,9 +104,16 @@ def _run_block(
         memory.store(layout, output, [matrix, vectors, split, outputs], result)
 
     sums = scaled(plan.mainloop.sum(tile, steps))
-    if plan.unscaled_sums_can_overflow:
-        sums = mend_overflow(sums, plan.mainloop, tile, steps, scaled)
-    cluster.reduce_to_first(sums, layout, finish)
+    mended = functools.partial(mend_overflow, sums, plan.mainloop, tile, steps, scaled)
+    if not plan.unscaled_sums_can_overflow:
+        cluster.reduce_to_first(sums, layout, finish)
+    elif cluster.size > 1:
+        checked = lax.cond(any_not_finite(sums, layout), mended, lambda: sums)
+        cluster.reduce_to_first(checked, layout, finish)
+    else:
+        # Storing first puts the rare code last. Jumping over it cost up to 4%.
+        finish(sums)
+        pl.when(any_not_finite(sums, layout))(lambda: finish(mended()))
 
 
 def _load_output_scales(plan: GemvPlan, ref: jax.Ref, outputs: Window) -> jax.Array:

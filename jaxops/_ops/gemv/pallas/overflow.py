@@ -8,10 +8,8 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxops._core.mosaic.ptx import opaque_zero
-from jaxops._core.mosaic.registers import any_not_finite
 from jaxops._core.mosaic.split_k import Steps
 from jaxops._ops.gemv.pallas.mainloop import Mainloop, Tile
 
@@ -28,16 +26,10 @@ def mend_overflow(
     scaled: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
     """`sums` is `scaled(mainloop.sum(tile, steps))`. Its finite entries keep their bits."""
-
-    def mend() -> jax.Array:
-        # This path is rare, and must not cost the usual one any registers: four more took fp8 with
-        # eight vectors from 23 us to 27. So it loads little at a time, and shares no addresses.
-        narrow = mainloop.narrowed()
-        short_steps = steps._replace(
-            worker=steps.worker + opaque_zero(), part_size=narrow.term_span
-        )
-        second = scaled(narrow.sum(tile._replace(x_factor=1 / _HEADROOM), short_steps)) * _HEADROOM
-        # The second try can turn a tiny element into zero, and so an infinite term into NaN.
-        return jnp.where((jnp.abs(sums) < jnp.inf) | (second != second), sums, second)
-
-    return lax.cond(any_not_finite(sums, mainloop.result_layout), mend, lambda: sums)
+    # This code rarely runs, and must not cost the rest any registers: four more took fp8 with eight
+    # vectors from 23 us to 27. So it loads little at a time, and shares no addresses.
+    narrow = mainloop.narrowed()
+    short_steps = steps._replace(worker=steps.worker + opaque_zero(), part_size=narrow.term_span)
+    second = scaled(narrow.sum(tile._replace(x_factor=1 / _HEADROOM), short_steps)) * _HEADROOM
+    # The second try can turn a tiny element into zero, and so an infinite term into NaN.
+    return jnp.where((jnp.abs(sums) < jnp.inf) | (second != second), sums, second)

@@ -26,6 +26,7 @@ MOST_STEPS = 64
 _CAPACITY = Capacity(
     alone=40 * THREADS,
     in_cluster=64 * THREADS,
+    without_clusters=64 * THREADS,
     in_strided_cluster=36 * THREADS,
     widest_vector=WIDEST_SUMMED_VECTOR,
     wanted_blocks=64,

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +27,10 @@ from jaxops._ops.rms_norm.pallas.limits import offsets_refusal
 from jaxops._ops.rms_norm.pallas.statistics import Statistics, WholeRows, reduce_rows
 from jaxops._ops.rms_norm.signature import Operands, Options
 
+# On 32 rows of 16,384, a lone block for each took 3.6 us and the reference 3.0. On 64 rows they
+# took 4.3 and 4.8.
+_FEW_ROWS = 32
+
 
 class _Results(NamedTuple):
     """Their types, or their refs. `y` holds bytes where there is a `scale`."""
@@ -46,6 +51,15 @@ def refusal(operands: Operands, options: Options) -> str | None:
 
 
 def drawback(operands: Operands, options: Options) -> str | None:
+    length, chip = rows.row_length(operands, options), target_chip()
+    is_oversized = (
+        chip.largest_cluster == 1 and ONE_ARRAY.alone < length <= ONE_ARRAY.without_clusters
+    )
+    is_plain = (
+        operands.residual is None and not options.recipe and rows.row_stride(operands, options) == 1
+    )
+    if is_oversized and is_plain and prod(full_shape(operands)) <= _FEW_ROWS * length:
+        return f"XLA is faster for a few long rows on {chip.name}, which has no clusters"
     return None
 
 
@@ -55,7 +69,8 @@ def run(operands: Operands, options: Options) -> list[jax.Array]:
     recipe, stored = options.recipe, operands.sum_dtype
     group = options.group(shape) if recipe else length
     grid = RowGrid.of(extents, length, rows.row_stride(operands, options), range(len(extents)))
-    problem = forward_plan.Problem(grid, stored, group if group < length else None)
+    has_residual = operands.residual is not None
+    problem = forward_plan.Problem(grid, stored, group if group < length else None, has_residual)
     plan = choose_plan(forward_plan.plan, problem)
     tile, flat = plan.tile, grid.with_tile_axes(flat, plan.tile)
 
@@ -77,6 +92,10 @@ def run(operands: Operands, options: Options) -> list[jax.Array]:
             look_back.run_block(plan, at[0], streams, lambda view: read(view, refs), normalise)
             return
         *tile_at, chunk = at
+        if plan.prefetch_rows:
+            ahead, last = list(tile_at), grid.extents[grid.axis] - 1
+            ahead[grid.axis] = jnp.minimum(ahead[grid.axis] + plan.prefetch_rows, last)
+            TileView(tile, grid.rows(tile, ahead)).prefetch(refs.x)
         view = TileView(tile, grid.rows(tile, tile_at), cluster, chunk)
         normalise(view, (lambda: WholeRows.load(view, statistics_refs)) if plan.passes else None)
 
@@ -84,7 +103,7 @@ def run(operands: Operands, options: Options) -> list[jax.Array]:
     types = _Results(
         y=array(tile.row_shape, jnp.uint8 if recipe else options.out_dtype),
         scale=array(tile.row_shape[:-1], fp8.packed_scale_dtype(recipe)) if recipe else None,
-        sum=None if operands.residual is None else array(tile.row_shape, stored),
+        sum=array(tile.row_shape, stored) if has_residual else None,
     )
     results = launch("rms_norm", body, (flat, statistics), types, plan.launch)
     return [result.reshape(*shape[:-1], -1) for result in jax.tree.leaves(results)]

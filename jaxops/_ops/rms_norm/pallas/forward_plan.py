@@ -12,9 +12,9 @@ from jaxops._ops.rms_norm.pallas.statistics_plan import check_passes, plan_passe
 
 # In a look-back, every block reads the statistics of all the chunks of its row.
 _MOST_LOOK_BACK_CHUNKS = 512
-# How far a look-back reaches beyond one row. With 1 MB blocks had to wait for statistics, and
-# with 8 MB most chunks had left the L2 cache.
-_LOOK_BACK_BYTES = 3 * 2**20
+# How long before its use data may come into the L2 cache. With 1 MB the blocks of a look-back had
+# to wait for statistics, and with 8 MB most chunks had left the cache again.
+_L2_WINDOW_BYTES = 3 * 2**20
 # A scale and a sum of squares.
 WORDS_PER_CHUNK = 2
 
@@ -26,6 +26,7 @@ class Problem:
     """That of what is normalised."""
     group: int | None = None
     """The elements of a quantised result that share a scale, if fewer than a row."""
+    has_residual: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,8 @@ class ForwardPlan:
     look_back: int = 0
     """How many tickets lie between the block that reads a chunk and the one that normalises it."""
     passes: tuple[RowTile, ...] = ()
+    prefetch_rows: int = 0
+    """How far ahead lies the row that a block fetches into the L2 cache, for a later block."""
 
     def __post_init__(self) -> None:
         grid, tile = self.problem.grid, self.tile
@@ -45,8 +48,10 @@ class ForwardPlan:
         sources = bool(self.look_back) + bool(self.passes)
         require(sources == (tile.chunks > 1), "rows in chunks, and only those, have statistics")
         check_passes(self.passes, grid, self.chip)
+        if self.look_back or self.prefetch_rows:
+            is_one_row = tile.height == 1 and not tile.width and not tile.group
+            require(is_one_row, "a look-back and a prefetch take one plain row at a time")
         if self.look_back:
-            require(tile.height == 1 and not tile.width, "a look-back takes one row at a time")
             require(self.look_back >= tile.chunks, "a block waits only for lower tickets")
             self.launch.check(self.chip)
 
@@ -63,13 +68,26 @@ def plan(problem: Problem, chip: Chip) -> ForwardPlan:
     grid = problem.grid
     tile = plan_tile(grid, problem.dtype, ONE_ARRAY, chip, problem.group)
     if tile.chunks == 1:
-        return ForwardPlan(problem, chip, tile)
+        return ForwardPlan(problem, chip, tile, prefetch_rows=_prefetch_rows(problem, tile))
     # A tile of strided rows would have too many statistics to wait for.
     if not grid.strided and not chip.interpreted:
         for each in (tile, in_chunks(tile, 2 * SEGMENT_ELEMENTS)):
             if each.chunks <= _MOST_LOOK_BACK_CHUNKS:
-                distance = each.chunks + _LOOK_BACK_BYTES // (
+                distance = each.chunks + _L2_WINDOW_BYTES // (
                     each.elements * problem.dtype.itemsize
                 )
                 return ForwardPlan(problem, chip, each, min(distance, grid.row_count * each.chunks))
     return ForwardPlan(problem, chip, tile, passes=plan_passes(tile, with_products=False))
+
+
+def _prefetch_rows(problem: Problem, tile: RowTile) -> int:
+    """Only two blocks of oversized tiles fit a multiprocessor, and 16-bit ones load too little.
+
+    On 4,096 rows of 12,288, fetching ahead took 68 us where not doing so took 82.
+    """
+    grid = problem.grid
+    is_oversized = tile.elements > ONE_ARRAY.alone and not grid.strided and not tile.group
+    if not is_oversized or problem.dtype.itemsize > 2 or problem.has_residual:
+        return 0
+    distance = _L2_WINDOW_BYTES // (grid.length * problem.dtype.itemsize)
+    return distance if distance < grid.extents[grid.axis] else 0
