@@ -30,7 +30,7 @@ endif()
 
 # A library for each instruction set, so that the linker cannot mix their inline functions.
 function(add_cpu_library name)
-  add_library(jaxops_${name} MODULE cpu/allclose.cc cpu/encode.cc cpu/gemv.cc
+  add_library(jaxops_${name} MODULE cpu/allclose.cc cpu/block_scales.cc cpu/encode.cc cpu/gemv.cc
               cpu/gemv_columns.cc cpu/gemv_rows.cc cpu/norm.cc cpu/norm_backward.cc
               cpu/norm_strided.cc)
   target_compile_options(jaxops_${name} PRIVATE ${ARGN} ${sanitize})

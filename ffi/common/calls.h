@@ -28,10 +28,11 @@ struct Epilogue {
 };
 
 struct GemvCall {
-  Array a;                                 // [*batch, stack, rows, columns]
+  Array a;                                 // [*batch, stack, rows, columns], in elements
   Array x, y, alpha, beta, index, result;  // [*batch, vectors, length]
   Array partials;                          // [splits, *batch, vectors, outputs], on the GPU
-  BlockScales scales;
+  // A weight is `(a - zero_points) * scales * tensor_scales`. The last have whole rows as blocks.
+  BlockScales scales, zero_points, tensor_scales;
   bool transpose;
 
   JAXOPS_INLINE int BatchRank() const { return result.rank - 2; }
@@ -63,24 +64,28 @@ struct GemvCall {
             y.format,      result.format};
   }
 
-  // Kernels sum fp8 values times x in float32, and apply the scales afterwards. Such a sum can
-  // overflow though the scaled one would not, so they take it again with `ProductInFloat64`.
+  // Kernels sum the codes' values times x in float32, and apply the scales afterwards. Such a sum
+  // can overflow though the scaled one would not, so they take it again with `ProductInFloat64`.
   JAXOPS_INLINE bool MayHaveOverflowed(float product) const {
-    return scales.grid && !(fabsf(product) < INFINITY);
+    return (scales.grid || tensor_scales.grid) && !(fabsf(product) < INFINITY);
   }
 
   // One output's sum over the terms from `begin` to `end`. It is slow, but no finite input makes it
   // overflow, and it still passes on a NaN or an infinity of the input.
   JAXOPS_INLINE double ProductInFloat64(int64_t entry, int vector, int64_t output, int64_t begin,
                                         int64_t end) const {
-    const void* const matrix = a.At(MatrixIndex(a, entry) * a.Size(-2) * a.Size(-1));
+    const int64_t first_row = MatrixIndex(a, entry) * a.Size(-2);
     const void* const factors = x.Row(result, entry * Vectors() + vector);
     const int64_t scale_matrix = MatrixIndex(scales.grid, entry);
+    const int64_t zero_matrix = MatrixIndex(zero_points.grid, entry);
+    const int64_t tensor_matrix = MatrixIndex(tensor_scales.grid, entry);
     double sum = 0;
     for (int64_t term = begin; term < end && sum == sum; ++term) {
       const int64_t row = transpose ? term : output, column = transpose ? output : term;
-      const double value = LoadElement(a.format, matrix, row * a.Size(-1) + column);
-      sum += value * scales.At(scale_matrix, row, column) * LoadElement(x.format, factors, term);
+      const double value = LoadNumber(a.format, a.data, (first_row + row) * a.Size(-1) + column) -
+                           zero_points.At(zero_matrix, row, column, 0);
+      sum += value * scales.At(scale_matrix, row, column) *
+             tensor_scales.At(tensor_matrix, row, 0) * LoadElement(x.format, factors, term);
     }
     return sum;
   }

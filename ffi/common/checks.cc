@@ -21,7 +21,9 @@ Format FormatOf(ffi::DataType type) {
     case ffi::DataType::F8E5M2: return Format::kE5M2;
     case ffi::DataType::F8E4M3FNUZ: return Format::kE4M3FNUZ;
     case ffi::DataType::F8E5M2FNUZ: return Format::kE5M2FNUZ;
-    case ffi::DataType::U8: return Format::kBytes;
+    case ffi::DataType::S8: return Format::kS8;
+    case ffi::DataType::U8: return Format::kU8;
+    case ffi::DataType::U32: return Format::kU32;
     case ffi::DataType::S32: return Format::kS32;
     case ffi::DataType::PRED: return Format::kBool;
     default: return Format::kOther;
@@ -57,15 +59,29 @@ class Checked {
   // Floats, or bytes that hold the named fp8 dtype.
   Checked& FloatOrCodes(std::string_view code_type) {
     if (code_type.empty()) return Float();
-    OneOf({Format::kBytes});
-    array_.format = code_type == "float8_e4m3fn"     ? Format::kE4M3FN
-                    : code_type == "float8_e5m2"     ? Format::kE5M2
-                    : code_type == "float8_e4m3fnuz" ? Format::kE4M3FNUZ
-                    : code_type == "float8_e5m2fnuz" ? Format::kE5M2FNUZ
-                                                     : Format::kOther;
-    Require(IsFp8(array_.format), "code_type", "name an fp8 dtype");
+    Require(IsFp8(FormatNamed(code_type)), "code_type", "name an fp8 dtype");
+    return Weights(code_type);
+  }
+
+  // Floats, or codes of the named format. From here on the sizes count elements, not words.
+  Checked& Weights(std::string_view code_type) {
+    if (code_type.empty()) return Float();
+    const FormatRecord& record = RecordOf(FormatNamed(code_type));
+    Require(record.storage != Format::kOther, "code_type", "name a format of weights");
+    OneOf({record.storage});
+    array_.format = record.format;
+    if (array_.rank > 0)
+      array_.sizes[array_.rank - 1] *= RecordOf(record.storage).bits / record.bits;
     return *this;
   }
+
+  // If the buffer holds bytes, they are codes of this format.
+  Checked& BytesAre(Format format) {
+    if (array_.format == Format::kU8) array_.format = format;
+    return *this;
+  }
+
+  Checked& Float32OrE8M0() { return BytesAre(Format::kE8M0).OneOf({Format::kF32, Format::kE8M0}); }
 
   // The shape is the first `axes` sizes of `whole`, any of which may be 1, and then `last`.
   Checked& Broadcasts(const Array& whole, int axes, std::initializer_list<int64_t> last) {
@@ -99,13 +115,11 @@ class Checked {
 };
 
 // The grid's axes are the batch axes of `whole`, those of the stack if any, and the blocks.
-BlockScales CheckScales(In scale, const Array& whole, int batch_rank, const Array& matrices,
-                        int64_t block_rows, int64_t block_columns) {
+BlockScales CheckGrid(Checked grid, const Array& whole, int batch_rank, const Array& matrices,
+                      int64_t block_rows, int64_t block_columns) {
   const int64_t rows = matrices.Size(-2), columns = matrices.Size(-1);
   Require(0 < block_rows && block_rows <= rows && 0 < block_columns && block_columns <= columns,
           "a block", "lie within the matrix");
-  Checked grid("scale", scale);
-  grid.OneOf({Format::kF32, Format::kBytes});
   const int64_t down = CeilDiv(rows, block_rows), across = CeilDiv(columns, block_columns);
   if (matrices.rank == batch_rank + 2) {
     grid.Broadcasts(whole, batch_rank, {down, across});
@@ -122,8 +136,9 @@ int64_t CheckStride(int64_t stride, const Array& whole) {
 
 }  // namespace
 
-GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, Out result,
-                   Out partials, bool transpose, std::string_view code_type, int64_t block_rows,
+GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, In zero_point,
+                   In tensor_scale, Out result, Out partials, bool transpose,
+                   std::string_view scale_type, std::string_view code_type, int64_t block_rows,
                    int64_t block_columns) {
   GemvCall call;
   call.transpose = transpose;
@@ -135,14 +150,31 @@ GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, Out 
   Checked vectors("x", x), stack("a", a);
   const int64_t terms = vectors.Present(2).Size(-1);
   call.x = vectors.Float().Broadcasts(whole, batch_rank, {call.Vectors(), terms});
-  call.a = stack.Present(3).FloatOrCodes(code_type).Broadcasts(
+  call.a = stack.Present(3).Weights(code_type).Broadcasts(
       whole, batch_rank,
       {stack.Size(-3), transpose ? terms : outputs, transpose ? outputs : terms});
   call.y = Checked("y", y).Float().RowsOf(whole, outputs);
   call.alpha = Checked("alpha", alpha).Float().RowsOf(whole, 1);
   call.beta = Checked("beta", beta).Float().RowsOf(whole, 1);
   call.index = Checked("index", index).OneOf({Format::kS32}).Broadcasts(whole, batch_rank, {1, 1});
-  call.scales = CheckScales(scale, whole, batch_rank, call.a, block_rows, block_columns);
+
+  Checked scales("scale", scale), zero_points("zero_point", zero_point),
+      tensor_scales("tensor_scale", tensor_scale);
+  scales.BytesAre(FormatNamed(scale_type))
+      .OneOf({Format::kF32, Format::kBF16, Format::kF16, Format::kE8M0, Format::kE4M3FN});
+  Require(scale.element_type() != ffi::DataType::U8 || RecordOf(FormatNamed(scale_type)).bits == 8,
+          "scale_type", "name a format of one byte");
+  call.scales = CheckGrid(scales, whole, batch_rank, call.a, block_rows, block_columns);
+  const Format zero_format = RecordOf(call.a.format).zero_point;
+  call.zero_points = CheckGrid(zero_points.OneOf({zero_format}), whole, batch_rank, call.a,
+                               block_rows, block_columns);
+  Require(!call.zero_points.grid || (zero_format != Format::kOther && call.scales.grid),
+          "zero_point", "come with integer weights and a scale");
+  call.tensor_scales = CheckGrid(tensor_scales.OneOf({Format::kF32}), whole, batch_rank, call.a,
+                                 tensor_scales.Size(-2) > 1 ? 1 : call.a.Size(-2), call.a.Size(-1));
+  Require(RecordOf(call.a.format).bits <= 8 || !(call.scales.grid || call.tensor_scales.grid),
+          "scales", "come with quantised weights");
+
   const Array& sums = call.partials = Checked("the partial sums", *partials).OneOf({Format::kF32});
   Require(!sums || (sums.rank == whole.rank + 1 &&
                     std::equal(whole.sizes, whole.sizes + whole.rank, sums.sizes + 1)),
@@ -166,7 +198,7 @@ NormCall CheckNorm(In x, In residual, In weight, In bias, Out y, Out scales, Out
   call.sum = Checked("the sum", *sum).Float().EveryRowOf(whole, length);
   Require(!call.sum == !call.residual, "the sum", "be there exactly if a residual is");
   Checked groups("the scales", *scales);
-  call.scales = groups.OneOf({Format::kF32, Format::kBytes}).EveryRowOf(whole, groups.Size(-1));
+  call.scales = groups.Float32OrE8M0().EveryRowOf(whole, groups.Size(-1));
   Require(call.scales ? !code_type.empty() && length % groups.Size(-1) == 0 : code_type.empty(),
           "the scales", "come with a code_type, and divide the row");
   return call;
@@ -199,7 +231,8 @@ EncodeCall CheckEncode(In x, In scale, Out codes, std::string_view code_type, in
   Require(IsFp8(whole.format), "the codes", "be fp8");
   call.x = Checked("x", x).Present().Float().Broadcasts(whole, whole.rank - 2,
                                                         {whole.Size(-2), whole.Size(-1)});
-  call.scales = CheckScales(scale, whole, whole.rank - 2, whole, block_rows, block_columns);
+  call.scales = CheckGrid(Checked("scale", scale).Float32OrE8M0(), whole, whole.rank - 2, whole,
+                          block_rows, block_columns);
   Require(!!call.scales.grid, "scale", "have elements");
   return call;
 }

@@ -14,8 +14,9 @@ using In = ffi::AnyBuffer;
 using Out = ffi::Result<ffi::AnyBuffer>;
 
 // An empty buffer stands for an absent operand. Each throws std::invalid_argument.
-GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, Out result,
-                   Out partials, bool transpose, std::string_view code_type, int64_t block_rows,
+GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, In zero_point,
+                   In tensor_scale, Out result, Out partials, bool transpose,
+                   std::string_view scale_type, std::string_view code_type, int64_t block_rows,
                    int64_t block_columns);
 NormCall CheckNorm(In x, In residual, In weight, In bias, Out y, Out scales, Out sum,
                    bool normalise, float eps, float weight_offset, int64_t stride,

@@ -1,40 +1,13 @@
-// The element formats and their one codec, for scalars and SIMD vectors, on the CPU and the GPU.
+// The one codec of the element formats, for scalars and SIMD vectors, on the CPU and the GPU.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
 
-#ifdef __CUDACC__
-#define JAXOPS_INLINE __host__ __device__ __forceinline__
-#else
-#define JAXOPS_INLINE inline __attribute__((always_inline))
-#endif
+#include "common/formats.h"
 
 namespace jaxops {
-
-enum class Format {
-  kF32,
-  kBF16,
-  kF16,
-  kE4M3FN,
-  kE5M2,
-  kE4M3FNUZ,
-  kE5M2FNUZ,
-  kBytes,
-  kS32,
-  kBool,
-  kOther
-};
-
-JAXOPS_INLINE constexpr bool IsFloat(Format format) { return format <= Format::kE5M2FNUZ; }
-JAXOPS_INLINE constexpr bool IsFp8(Format format) {
-  return IsFloat(format) && format >= Format::kE4M3FN;
-}
-JAXOPS_INLINE constexpr int SizeOf(Format format) {
-  if (format == Format::kF32 || format == Format::kS32) return 4;
-  return format == Format::kBF16 || format == Format::kF16 ? 2 : 1;
-}
 
 template <Format format>
 struct Tag {
@@ -191,6 +164,39 @@ JAXOPS_INLINE float LoadElement(const void* data, int64_t at) {
 
 JAXOPS_INLINE float LoadElement(Format format, const void* data, int64_t at) {
   return WithFloatFormat(format, [=](auto tag) { return LoadElement<tag.value>(data, at); });
+}
+
+// `Bits` is uint32_t, or a vector of them.
+template <typename Bits>
+JAXOPS_INLINE Bits E8M0ToFloatBits(Bits code) {
+  // With this mantissa bit, the lowest code is the subnormal 2^-127 and the highest is NaN.
+  return code << 23 | (code == 0u || code == 255u ? Bits() + (1u << 22) : Bits());
+}
+
+// Twice the value of an e2m1 code, which is a whole number. The magnitudes are 0, 0.5, 1, 1.5, 2,
+// 3, 4 and 6. `Code` is a signed integer, or a vector of them.
+template <typename Code>
+JAXOPS_INLINE constexpr Code TwiceE2M1(Code code) {
+  const Code low = code & 7;
+  const Code magnitude = (low > 4 ? low + low - 4 : low) + (low == 7 ? Code() + 2 : Code());
+  return code > 7 ? -magnitude : magnitude;
+}
+
+JAXOPS_INLINE constexpr float NibbleValue(Format format, int code) {
+  if (format == Format::kE2M1) return 0.5f * TwiceE2M1(code);
+  return IsSigned(format) ? (code ^ 8) - 8 : code;
+}
+
+// An element of any format that weights, scales or zero points have.
+JAXOPS_INLINE float LoadNumber(Format format, const void* data, int64_t at) {
+  if (IsFloat(format)) return LoadElement(format, data, at);
+  if (IsPacked(format)) {
+    const uint32_t word = static_cast<const uint32_t*>(data)[at / 8];
+    return NibbleValue(format, word >> 4 * NibbleOf(at % 8) & 15);
+  }
+  const uint32_t byte = static_cast<const uint8_t*>(data)[at];
+  if (format == Format::kE8M0) return BitCast<float>(E8M0ToFloatBits(byte));
+  return IsSigned(format) ? static_cast<int8_t>(byte) : static_cast<int>(byte);
 }
 
 JAXOPS_INLINE void StoreElement(Format format, void* data, int64_t at, float value) {

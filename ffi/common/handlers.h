@@ -57,7 +57,9 @@ auto WithNormSettings(Binding&& binding) {
 
 template <typename Context>
 auto BindGemv() {
-  return WithBlocks(Bind<Context, 7, 2>().template Attr<bool>("transpose"));
+  return WithBlocks(Bind<Context, 9, 2>()
+                        .template Attr<bool>("transpose")
+                        .template Attr<std::string_view>("scale_type"));
 }
 
 template <typename Context>

@@ -1,4 +1,4 @@
-// Finds, stores and loads block scales. They are float32, or e8m0 in bytes.
+// Finds, stores and loads block scales.
 #pragma once
 
 #include <cmath>
@@ -7,11 +7,10 @@
 
 namespace jaxops {
 
+// For scales in float32 or e8m0, which is all that the GPU and quantisation take.
 JAXOPS_INLINE float LoadScale(const Array& scales, int64_t at) {
   if (scales.format == Format::kF32) return static_cast<const float*>(scales.data)[at];
-  const uint32_t code = static_cast<const uint8_t*>(scales.data)[at];
-  // With this mantissa bit, the lowest code is the subnormal 2^-127 and the highest is NaN.
-  return BitCast<float>(code << 23 | (code == 0 || code == 255 ? 1u << 22 : 0));
+  return BitCast<float>(E8M0ToFloatBits<uint32_t>(static_cast<const uint8_t*>(scales.data)[at]));
 }
 
 // Stores and returns the scale that maps `amax`, a block's largest finite absolute value, to the
@@ -30,7 +29,7 @@ JAXOPS_INLINE float StoreScaleFor(float amax, Format fp8, const Array& scales, i
   return BitCast<float>(code << 23);
 }
 
-// The scales of a stack of matrices, and the size of their blocks.
+// The scales or the zero points of a stack of matrices, and the size of their blocks.
 struct BlockScales {
   Array grid;
   int64_t block_rows;
@@ -41,8 +40,9 @@ struct BlockScales {
     return (matrix * grid.Size(-2) + row / block_rows) * grid.Size(-1);
   }
 
-  JAXOPS_INLINE float At(int64_t matrix, int64_t row, int64_t column) const {
-    return grid ? LoadScale(grid, RowStart(matrix, row) + column / block_columns) : 1;
+  JAXOPS_INLINE float At(int64_t matrix, int64_t row, int64_t column, float if_absent = 1) const {
+    if (!grid) return if_absent;
+    return LoadNumber(grid.format, grid.data, RowStart(matrix, row) + column / block_columns);
   }
 };
 

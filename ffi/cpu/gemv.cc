@@ -8,28 +8,21 @@ namespace {
 
 bool CanShift(const GemvCall& call) {
   const Array& grid = call.scales.grid;
-  const bool splits_steps = grid && grid.Size(-1) > 1 &&
-                            call.scales.block_columns % ShiftingDecoder::kStep &&
+  const bool splits_lanes = grid && grid.Size(-1) > 1 &&
+                            call.scales.block_columns % ShiftingDecoder::kParts &&
                             !(call.transpose && grid.Size(-2) == 1);
   const bool is_worth_a_copy = Min(call.Outputs(), call.Terms()) >= ShiftingDecoder::kStep;
-  return call.a.format == ShiftingDecoder::kFormat && ShiftingPays() && is_worth_a_copy &&
-         !splits_steps;
+  return call.a.format == Format::kE4M3FN && ShiftingPays() && is_worth_a_copy && !splits_lanes;
 }
 
 // Fails if a vector overflowed, or if a NaN may have spoiled the sums beside its own.
 bool MultiplyShifted(const Workers& workers, GemvCall call) {
-  const int64_t vectors = call.x.Count(call.x.rank - 1), terms = call.Terms();
-  const int64_t padded = call.transpose ? terms : RoundUp(terms, ShiftingDecoder::kStep);
-  std::vector<float> scaled_x(vectors * padded);
-  for (int64_t v = 0; v < vectors; ++v) {
-    const float* const x = static_cast<const float*>(call.x.At(v * terms));
-    std::transform(x, x + terms, &scaled_x[v * padded],
-                   [](float f) { return f * kShiftingFactor; });
-  }
-  call.x.data = scaled_x.data(), call.x.sizes[call.x.rank - 1] = padded;
-  if (call.transpose) return GemvDownColumns(workers, call, true);
-  TransposeEach<kWidth, ShiftingDecoder::kParts>(scaled_x.data(), scaled_x.size());
-  return GemvAlongRows(workers, call, true);
+  const float* const x = static_cast<const float*>(call.x.data);
+  std::vector<float> scaled_x(call.x.Count(call.x.rank));
+  std::transform(x, x + scaled_x.size(), scaled_x.begin(),
+                 [](float f) { return f * kShiftingFactor; });
+  call.x.data = scaled_x.data();
+  return (call.transpose ? GemvDownColumns : GemvAlongRows)(workers, call, true);
 }
 
 }  // namespace

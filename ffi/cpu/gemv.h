@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cpu/decoders.h"
+#include "cpu/gemv_method.h"
 #include "cpu/kernels.h"
 #include "cpu/row_view.h"
 
@@ -14,16 +14,16 @@ namespace jaxops {
 bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts);
 bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts);
 
-inline constexpr int64_t kPrefetchBytes = 512;
+inline constexpr int64_t kPrefetchBytes = 2048;
 
-struct Range {
-  int64_t begin, end;
-};
+inline int64_t RowBytes(const GemvCall& call) {
+  return call.a.Size(-1) * RecordOf(call.a.format).bits / 8;
+}
 
 // One entry of the batch.
 struct Matrix {
   const GemvCall& call;
-  int64_t entry, columns, scale_matrix;
+  int64_t entry, columns, row_bytes, scale_matrix, tensor_matrix;
   const char* a;
   const float* x;
   // Whether `x` was prepared for the `ShiftingDecoder`, and so is not the caller's.
@@ -33,15 +33,21 @@ struct Matrix {
       : call(call),
         entry(entry),
         columns(call.a.Size(-1)),
+        row_bytes(RowBytes(call)),
         scale_matrix(call.MatrixIndex(call.scales.grid, entry)),
-        a(static_cast<const char*>(
-            call.a.At(call.MatrixIndex(call.a, entry) * call.a.Size(-2) * columns))),
+        tensor_matrix(call.MatrixIndex(call.tensor_scales.grid, entry)),
+        a(static_cast<const char*>(call.a.data) +
+          call.MatrixIndex(call.a, entry) * call.a.Size(-2) * row_bytes),
         x(static_cast<const float*>(call.x.Row(call.result, entry * call.Vectors()))),
         shifts(shifts) {}
 
-  template <Format kFormat>
-  const char* Row(int64_t row) const {
-    return a + row * columns * SizeOf(kFormat);
+  const char* Row(int64_t row) const { return a + row * row_bytes; }
+
+  float TensorScale(int64_t row) const {
+    const Array& grid = call.tensor_scales.grid;
+    if (!grid) return 1;
+    const int64_t rows = grid.Size(-2);
+    return static_cast<const float*>(grid.data)[tensor_matrix * rows + (rows > 1 ? row : 0)];
   }
 
   // Stores the results for a range of one vector's outputs. `products` starts with that range.

@@ -16,136 +16,199 @@ constexpr int64_t kChainRows = kChainSteps * kRows;
 constexpr int64_t kPanelSums = 4096;
 constexpr int64_t kTargetTasks = 32;
 
-// Adds `rows[r][column] * factors[vector][r]` to `sums[vector * stride + column]`.
-template <typename Decode, int kKnownVectors>
-JAXOPS_INLINE void AddRows(Decode& decoder, const char* const* rows, const float (*factors)[kRows],
-                           int given_vectors, Range columns, int64_t ahead, float* __restrict sums,
-                           int64_t stride) {
-  constexpr Format kFormat = Decode::kFormat;
+bool ScalesEachRow(const BlockScales& scales) { return scales.grid && scales.grid.Size(-2) > 1; }
+
+// Whether the block scales go on the rows as they are added, and not on the finished sums.
+bool ScalesRows(const GemvCall& call) {
+  return ScalesEachRow(call.scales) || call.zero_points.grid;
+}
+
+// The rows that are added at once. They start at the panel's first column.
+struct Rows {
+  const char* codes[kRows];
+  RowScales scales[kRows];
+};
+
+// Adds `rows[r][column] * factors[vector][r]` to `sums[vector * stride + column]`. The columns
+// count from `origin`, where the panel starts.
+template <typename Method, int kKnownVectors>
+JAXOPS_INLINE void AddRows(const Method& method, typename Method::Decode& decoder, const Rows& rows,
+                           const float (*factors)[kRows], int given_vectors, int64_t origin,
+                           Range columns, int64_t ahead, float* __restrict sums, int64_t stride) {
+  using Decode = Method::Decode;
+  // With one vector, it is cheaper to scale its factor than every part of a step.
+  constexpr bool kScalesFactors = Method::kScalesSteps && kKnownVectors == 1;
   const int vectors = kKnownVectors ? kKnownVectors : given_vectors;
-  const auto add = [&](int64_t at, auto load, auto keep) __attribute__((always_inline)) {
-    std::array<Floats, Decode::kParts> values[kRows];
+  const auto add = [&](int64_t at, auto load, auto keep) JAXOPS_INLINE_LAMBDA {
+    const auto step_of = [&](int r) JAXOPS_INLINE_LAMBDA {
+      const char* const from = rows.codes[r] + Decode::Bytes(at);
+      return method.Step([&](auto... zero_point)
+                             JAXOPS_INLINE_LAMBDA { return load(from, zero_point...); },
+                         rows.scales[r], origin + at);
+    };
+    decltype(step_of(0)) steps[kRows];
+    Floats scales[kRows];
 #pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) values[r] = load(rows[r] + at * SizeOf(kFormat));
-    for (int v = 0; v < vectors; ++v) {
+    for (int r = 0; r < kRows; ++r) {
+      steps[r] = step_of(r);
+      scales[r] = method.StepScales(rows.scales[r], origin + at);
+    }
 #pragma GCC unroll 4
-      for (int part = 0; part < Decode::kParts; ++part) {
-        Floats sum = values[0][part] * factors[v][0];
+    for (int pair = 0; pair < Decode::kParts; pair += 2) {
+      Floats values[kRows][2];
 #pragma GCC unroll 8
-        for (int r = 1; r < kRows; ++r) sum += values[r][part] * factors[v][r];
-        float* const to = sums + v * stride + at + part * kWidth;
-        Write(to, Read<Floats>(to) + keep(sum, part));
+      for (int r = 0; r < kRows; ++r) {
+        values[r][0] = steps[r][pair], values[r][1] = steps[r][pair + 1];
+        if (Method::kScalesSteps && !kScalesFactors)
+          values[r][0] *= scales[r], values[r][1] *= scales[r];
+      }
+      for (int v = 0; v < vectors; ++v) {
+        const auto factor = [&](int r) JAXOPS_INLINE_LAMBDA {
+          return kScalesFactors ? scales[r] * factors[v][r] : Splat(factors[v][r]);
+        };
+#pragma GCC unroll 2
+        for (int part = 0; part < 2; ++part) {
+          Floats sum = values[0][part] * factor(0);
+#pragma GCC unroll 8
+          for (int r = 1; r < kRows; ++r) sum += values[r][part] * factor(r);
+          float* const to = sums + v * stride + at + (pair + part) * kWidth;
+          Write(to, Read<Floats>(to) + keep(sum, pair + part));
+        }
       }
     }
   };
   int64_t at = columns.begin;
   for (; at + Decode::kStep <= columns.end; at += Decode::kStep) {
-    for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows[r] + at * SizeOf(kFormat) + ahead);
+    for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows.codes[r] + Decode::Bytes(at) + ahead);
     add(
-        at, [&](const char* from) { return decoder.Load(from); },
+        at,
+        [&](const char* from, auto... zero_point)
+            JAXOPS_INLINE_LAMBDA { return decoder.Load(from, zero_point...); },
         [](Floats sum, int) { return sum; });
   }
   if (const int count = columns.end - at) {
     add(
-        at, [&](const char* from) { return LoadPartOfStep(decoder, from, count); },
+        at,
+        [&](const char* from, auto... zero_point)
+            JAXOPS_INLINE_LAMBDA { return LoadPartOfStep(decoder, from, count, zero_point...); },
         [=](Floats sum, int part) {
           // The missing lanes may hold NaN, from zero times an infinite factor. Interleaved steps
           // are partial only at the panel's end, where the extra lanes are dropped anyway.
-          return LaneNumbers() < (Decode::kInterleaves ? kWidth : count - part * kWidth) ? sum
-                                                                                         : Floats();
+          return Decode::kInterleaves                    ? sum
+                 : LaneNumbers() < count - part * kWidth ? sum
+                                                         : Floats();
         });
   }
 }
 
-// Gives `totals[vector][column]` for a panel of columns, over a range of rows.
-template <typename Decode, int kKnownVectors>
-void SumPanel(const Matrix& matrix, bool scaled, Range range, Range panel, double* totals) {
-  constexpr Format kFormat = Decode::kFormat;
+// Gives `totals[vector * stride + column]` for a panel of columns, over a range of rows. The
+// columns are in the decoder's order, and the stride is whole steps.
+template <typename Method, int kKnownVectors>
+void SumPanel(const Method& method, const Matrix& matrix, bool scaled, Range range, Range panel,
+              double* totals, int64_t stride) {
+  using Decode = Method::Decode;
   static const float kZeros[kPanelSums] = {};
-  const BlockScales& scales = matrix.call.scales;
-  const int vectors = matrix.call.Vectors();
-  const int64_t width = panel.end - panel.begin, terms = matrix.call.Terms();
-  const int64_t block = scaled ? scales.block_columns : matrix.columns;
-  const int64_t first_block = panel.begin / block;
+  const GemvCall& call = matrix.call;
+  const int vectors = kKnownVectors ? kKnownVectors : call.Vectors();
+  const int64_t width = panel.end - panel.begin, terms = call.Terms();
+  const bool scales_runs = Method::kScalesRuns && Decode::kBits <= 8 && scaled;
+  const int64_t first_block = scaled ? panel.begin / call.scales.block_columns : 0;
+  const int64_t block = scales_runs ? call.scales.block_columns : matrix.columns;
+  const int64_t first_run = scales_runs ? first_block : 0;
+  // A last part of a step may add zeros past the sums.
   alignas(64) float sums[kPanelSums + Decode::kStep];
-  // Each vector's sums start on a whole step, and a last part of one may add zeros past them.
-  const int64_t padded = RoundUp(width, Decode::kStep);
-  std::fill_n(totals, vectors * width, 0);
+  std::fill_n(totals, vectors * stride, 0);
 
   // The rows of a step lie apart, since a core reads several streams faster than one.
-  const int64_t stride = CeilDiv(range.end - range.begin, kRows), stop = range.begin + stride;
-  const int64_t ahead = std::max<int64_t>(
-      kPrefetchBytes, width < matrix.columns ? matrix.columns * SizeOf(kFormat) : 0);
-  Decode decoder;
+  const int64_t apart = CeilDiv(range.end - range.begin, kRows), stop = range.begin + apart;
+  // What follows a panel's part of a row is its part of the next row.
+  const int64_t ahead = width < matrix.columns ? 2 * matrix.row_bytes : kPrefetchBytes;
+  ScaleCursor cursors[kRows];
+  for (int r = 0; r < kRows && scaled; ++r) {
+    const int64_t first = range.begin + r * apart;
+    cursors[r].Start(call, matrix.entry, {first, Min(range.end, first + apart)}, panel);
+  }
+  const bool has_row_factors = ScalesEachRow(call.tensor_scales);
+  Decode decoder = method.decoder;
   for (int64_t first = range.begin; first < stop; first += kChainSteps) {
-    std::fill_n(sums, vectors * padded + Decode::kStep, 0);
-    for (int64_t row = first; row < Min(stop, first + kChainSteps); ++row) {
-      const auto is_present = [&](int r) { return row + r * stride < range.end; };
-      const char* rows[kRows];
-      int64_t first_scale[kRows] = {};
+    std::fill_n(sums, vectors * stride + Decode::kStep, 0);
+    for (int64_t top = first; top < Min(stop, first + kChainSteps); ++top) {
+      Rows rows = {};
+      float x[kKnownVectors ? kKnownVectors : kMaxVectors][kRows];
+#pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
-        rows[r] = is_present(r)
-                      ? matrix.Row<kFormat>(row + r * stride) + panel.begin * SizeOf(kFormat)
-                      : reinterpret_cast<const char*>(kZeros);
-        if (scaled && is_present(r))
-          first_scale[r] = scales.RowStart(matrix.scale_matrix, row + r * stride);
+        const bool is_present = top + r * apart < range.end;
+        const int64_t row = Min(top + r * apart, range.end - 1);
+        rows.codes[r] = is_present ? matrix.Row(row) + Decode::Bytes(panel.begin)
+                                   : reinterpret_cast<const char*>(kZeros);
+        if (Decode::kBits <= 8 && scaled) {
+          rows.scales[r] = cursors[r].At(row);
+        }
+        rows.scales[r].first_block = first_block;
+        const float row_factor = has_row_factors ? matrix.TensorScale(row) : 1;
+        for (int v = 0; v < vectors; ++v)
+          x[v][r] = is_present ? matrix.x[v * terms + row] * row_factor : 0;
       }
-      for (int64_t begin = 0, number = first_block; begin < width; ++number) {
+      for (int64_t begin = 0, number = first_run; begin < width; ++number) {
         const int64_t end = Min(width, (number + 1) * block - panel.begin);
         float factors[kKnownVectors ? kKnownVectors : kMaxVectors][kRows];
+#pragma GCC unroll 8
         for (int r = 0; r < kRows; ++r) {
-          const float scale =
-              scaled && is_present(r) ? LoadScale(scales.grid, first_scale[r] + number) : 1;
-          for (int v = 0; v < (kKnownVectors ? kKnownVectors : vectors); ++v) {
-            factors[v][r] = is_present(r) ? matrix.x[v * terms + row + r * stride] * scale : 0;
-          }
+          const float scale = scales_runs ? rows.scales[r].scales[number - first_block] : 1;
+          for (int v = 0; v < vectors; ++v) factors[v][r] = x[v][r] * scale;
         }
-        AddRows<Decode, kKnownVectors>(decoder, rows, factors, vectors, {begin, end}, ahead, sums,
-                                       padded);
+        AddRows<Method, kKnownVectors>(method, decoder, rows, factors, vectors, panel.begin,
+                                       {begin, end}, ahead, sums, stride);
         begin = end;
       }
     }
-    if (Decode::kInterleaves) TransposeEach<Decode::kParts, kWidth>(sums, vectors * padded);
-    for (int v = 0; v < vectors; ++v) {
-      for (int64_t at = 0; at < width; ++at) totals[v * width + at] += sums[v * padded + at];
-    }
+    for (int64_t at = 0; at < vectors * stride; ++at) totals[at] += sums[at];
   }
-  if (decoder.MissedNan()) std::fill_n(totals, vectors * width, NAN);
+  if (decoder.MissedNan()) std::fill_n(totals, vectors * stride, NAN);
 }
 
-bool StorePanel(const Matrix& matrix, bool scaled, float sum_scale, Range panel,
-                const double* totals) {
+// What the code around `SumPanel` needs to know of a method.
+struct PanelKernel {
+  std::function<void(const Matrix&, Range rows, Range panel, double* totals, int64_t stride)> sum;
+  // Puts whole steps of totals in the order of the columns. It is null if they are already.
+  void (*put_in_order)(double*, int64_t);
+  int step;
+  float sum_scale;
+};
+
+// Applies the scales that all rows share, and stores the results.
+bool StorePanel(const PanelKernel& kernel, const Matrix& matrix, Range panel, double* totals) {
   const GemvCall& call = matrix.call;
-  const int64_t width = panel.end - panel.begin;
+  const int64_t width = panel.end - panel.begin, stride = RoundUp(width, kernel.step);
+  if (kernel.put_in_order) kernel.put_in_order(totals, call.Vectors() * stride);
+  const double scale =
+      double{kernel.sum_scale} * (ScalesEachRow(call.tensor_scales) ? 1 : matrix.TensorScale(0));
   float products[kPanelSums];
   bool is_finite = true;
-  for (int v = 0; v < call.Vectors(); ++v, totals += width) {
-    if (scaled && call.scales.grid) {
-      for (int64_t at = 0; at < width; ++at) {
+  for (int v = 0; v < call.Vectors(); ++v, totals += stride) {
+    if (call.scales.grid && !ScalesRows(call)) {
+      for (int64_t at = 0; at < width; ++at)
         products[at] =
-            totals[at] * sum_scale * call.scales.At(matrix.scale_matrix, 0, panel.begin + at);
-      }
+            totals[at] * scale * call.scales.At(matrix.scale_matrix, 0, panel.begin + at);
     } else {
-      std::transform(totals, totals + width, products,
-                     [=](double total) { return total * sum_scale; });
+      std::transform(totals, totals + width, products, [=](double total) { return total * scale; });
     }
     is_finite &= matrix.StoreResults(v, panel, products);
   }
   return is_finite;
 }
 
-}  // namespace
-
-bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) {
+bool ForAllPanels(const Workers& workers, const GemvCall& call, bool shifts,
+                  const PanelKernel& kernel) {
   const int vectors = call.Vectors();
   const int64_t outputs = call.Outputs(), terms = call.Terms();
+  // Every decoder's step divides 128.
   const int64_t max_width = kPanelSums / vectors / 128 * 128;
   const int64_t width = RoundUp(CeilDiv(outputs, CeilDiv(outputs, max_width)), 128);
   const int64_t panels = call.Matrices() * CeilDiv(outputs, width);
   // The cuts depend on the shape alone, so the number of threads changes no bit.
   const int64_t task_rows = RoundUp(CeilDiv(terms, CeilDiv(kTargetTasks, panels)), kChainRows);
   const int64_t parts = CeilDiv(terms, task_rows);
-  const bool scales_rows = call.scales.grid && call.scales.grid.Size(-2) > 1;
   const std::unique_ptr<double[]> partials(
       new double[parts > 1 ? panels * parts * vectors * width : 0]);
 
@@ -153,33 +216,51 @@ bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) 
     const int64_t begin = panel % CeilDiv(outputs, width) * width;
     return Range{begin, Min(outputs, begin + width)};
   };
+  const auto stride_of = [&](int64_t panel) {
+    return RoundUp(columns_of(panel).end - columns_of(panel).begin, kernel.step);
+  };
   std::atomic<bool> is_finite = true;
-  WithDecoder(call.a.format, shifts, [&]<typename Decode>(Decode) {
-    const auto store = [&](int64_t panel, const double* totals) {
-      const Matrix matrix(call, panel / CeilDiv(outputs, width), shifts);
-      if (!StorePanel(matrix, !scales_rows, Decode::kSumScale, columns_of(panel), totals))
-        is_finite = false;
+  const auto store = [&](int64_t panel, double* totals) {
+    const Matrix matrix(call, panel / CeilDiv(outputs, width), shifts);
+    if (!StorePanel(kernel, matrix, columns_of(panel), totals)) is_finite = false;
+  };
+  workers.Run(panels * parts, MatrixBytes(call), [&](int64_t task) {
+    const int64_t panel = task / parts, begin = task % parts * task_rows;
+    double own[kPanelSums];
+    double* const totals = parts > 1 ? partials.get() + task * vectors * width : own;
+    const Range rows{begin, Min(terms, begin + task_rows)};
+    kernel.sum(Matrix(call, panel / CeilDiv(outputs, width), shifts), rows, columns_of(panel),
+               totals, stride_of(panel));
+    if (parts == 1) store(panel, totals);
+  });
+  if (parts == 1) return is_finite;
+  workers.Run(panels, 8 * panels * parts * vectors * width, [&](int64_t panel) {
+    double* const totals = partials.get() + panel * parts * vectors * width;
+    const int64_t count = vectors * stride_of(panel);
+    for (int64_t part = 1; part < parts; ++part)
+      std::transform(totals, totals + count, totals + part * vectors * width, totals,
+                     std::plus<>());
+    store(panel, totals);
+  });
+  return is_finite;
+}
+
+}  // namespace
+
+bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) {
+  const bool scaled = ScalesRows(call);
+  bool is_finite = true;
+  WithMethod(call, shifts, scaled, [&]<typename Method>(const Method& method) {
+    using Decode = Method::Decode;
+    const auto sum_panel = call.Vectors() == 1 ? SumPanel<Method, 1> : SumPanel<Method, 0>;
+    const auto sum = [&](const Matrix& matrix, Range rows, Range panel, double* totals,
+                         int64_t stride) {
+      sum_panel(method, matrix, scaled, rows, panel, totals, stride);
     };
-    const auto sum_panel = vectors == 1 ? SumPanel<Decode, 1> : SumPanel<Decode, 0>;
-    workers.Run(panels * parts, MatrixBytes(call), [&](int64_t task) {
-      const int64_t panel = task / parts, begin = task % parts * task_rows;
-      double own[kPanelSums];
-      double* const totals = parts > 1 ? partials.get() + task * vectors * width : own;
-      const Range rows{begin, Min(terms, begin + task_rows)};
-      sum_panel(Matrix(call, panel / CeilDiv(outputs, width), shifts), scales_rows, rows,
-                columns_of(panel), totals);
-      if (parts == 1) store(panel, totals);
-    });
-    if (parts == 1) return;
-    workers.Run(panels, 8 * panels * parts * vectors * width, [&](int64_t panel) {
-      double* const totals = partials.get() + panel * parts * vectors * width;
-      const int64_t count = vectors * (columns_of(panel).end - columns_of(panel).begin);
-      for (int64_t part = 1; part < parts; ++part) {
-        std::transform(totals, totals + count, totals + part * vectors * width, totals,
-                       std::plus<>());
-      }
-      store(panel, totals);
-    });
+    const auto put_in_order =
+        Decode::kInterleaves ? TransposeEach<Decode::kParts, kWidth, double> : nullptr;
+    is_finite =
+        ForAllPanels(workers, call, shifts, {sum, put_in_order, Decode::kStep, Decode::kSumScale});
   });
   return is_finite;
 }

@@ -11,141 +11,297 @@ namespace {
 constexpr int64_t kSegment = 32 * kWidth;
 constexpr int kSegmentsInChain = 16;
 constexpr int64_t kTaskBytes = 32 << 10;
+// From here on, scaling the vectors once costs less than scaling the rows.
+constexpr int64_t kRowsOfTallBlock = 32;
 // Every tile height divides this.
 constexpr int64_t kRowsInStep = 12;
 
-bool HasShortBlocks(const BlockScales& scales) {
-  return scales.grid && scales.grid.Size(-1) > 1 && scales.block_columns < 2 * kWidth;
+// The scales of narrow and tall blocks go on the vectors, once for many rows.
+bool ScalesVectors(const GemvCall& call) {
+  const BlockScales& scales = call.scales;
+  if (!scales.grid || scales.grid.Size(-1) == 1 || call.zero_points.grid) return false;
+  return scales.block_columns < 2 * kWidth &&
+         (scales.grid.Size(-2) == 1 || scales.block_rows >= kRowsOfTallBlock);
 }
 
-// A tile's rows lie apart, since a core reads several long streams faster than one.
-struct TileRows {
-  int64_t first, stride, end;
+// Copies of vectors, padded to whole steps and in the order in which a decoder gives its elements.
+template <int kParts>
+class ArrangedVectors {
+ public:
+  ArrangedVectors(int64_t count, int64_t terms, bool interleaves)
+      : stride(RoundUp(terms, kParts * kWidth)),
+        count_(count),
+        terms_(terms),
+        interleaves_(interleaves),
+        storage_(new Floats[count * stride / kWidth]) {}
+
+  // Copies `change(at, x)` for each `x` that it loads from the vectors at term `at`.
+  void Fill(const float* vectors, auto change) {
+    for (int64_t vector = 0; vector < count_; ++vector) {
+      const FloatRowView from{const_cast<float*>(vectors + vector * terms_)};
+      float* const to = At(vector);
+      ForEachVector(0, terms_, [&](int64_t at, auto lanes) {
+        Write(to + at, change(at, from.Load(at, lanes)));
+      });
+      std::fill(to + terms_, to + stride, 0);
+    }
+    if (interleaves_) TransposeEach<kWidth, kParts>(At(0), count_ * stride);
+  }
+
+  float* At(int64_t vector) { return reinterpret_cast<float*>(storage_.get()) + vector * stride; }
+
+  const int64_t stride;
+
+ private:
+  int64_t count_, terms_;
+  bool interleaves_;
+  std::unique_ptr<Floats[]> storage_;
 };
 
-template <typename Decode, int kRows, int kVectors>
-JAXOPS_INLINE void DotTile(const Matrix& matrix, const float* x, bool scaled, TileRows tile,
-                           int first_vector, float* products, int64_t products_stride) {
-  constexpr Format kFormat = Decode::kFormat;
-  const GemvCall& call = matrix.call;
-  const int64_t terms = matrix.columns, block = scaled ? call.scales.block_columns : terms;
-  // A tile that is not full repeats its last row or vector.
+// A few rows and a few vectors. A tile that is not full repeats its last row or vector.
+template <int kRows, int kVectors>
+struct Tile {
   const char* rows[kRows];
+  RowScales scales[kRows];
   const float* vectors[kVectors];
-  int64_t first_scale[kRows] = {};
-  for (int r = 0; r < kRows; ++r) {
-    const int64_t row = Min(tile.first + r * tile.stride, tile.end - 1);
-    rows[r] = matrix.Row<kFormat>(row);
-    if (scaled) first_scale[r] = call.scales.RowStart(matrix.scale_matrix, row);
-  }
-  for (int v = 0; v < kVectors; ++v)
-    vectors[v] = x + Min(first_vector + v, call.Vectors() - 1) * call.Terms();
+};
 
-  Decode decoder;
-  double totals[kRows][kVectors] = {};
-  for (int64_t at = 0, block_number = 0, block_end = block; at < terms;) {
-    Floats chains[kRows][kVectors] = {};
+// Whether scales by lane go on each step's sums, which takes more registers, or on its elements.
+constexpr bool ScalesStepSums(int vectors) { return vectors <= 2; }
+
+// Adds the products of the step at column `at` to `sums`.
+template <typename Method, int kRows, int kVectors>
+JAXOPS_INLINE void AddStep(const Method& method, const Tile<kRows, kVectors>& tile, int64_t at,
+                           auto load_row, auto load_vector, Floats (&sums)[kRows][kVectors]) {
+  using Decode = Method::Decode;
+  const auto step_of = [&](int r) JAXOPS_INLINE_LAMBDA {
+    const char* const from = tile.rows[r] + Decode::Bytes(at);
+    return method.Step([&](auto... zero_point)
+                           JAXOPS_INLINE_LAMBDA { return load_row(from, zero_point...); },
+                       tile.scales[r], at);
+  };
+  if constexpr (Decode::kParts == 2) {
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const auto values = step_of(r);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+#pragma GCC unroll 2
+        for (int part = 0; part < 2; ++part)
+          sums[r][v] += values[part] * load_vector(tile.vectors[v] + at, part * kWidth);
+      }
+    }
+  } else {
+    // Long steps go part by part. The registers cannot hold whole ones, and a core stalls on a long
+    // chain of dependent instructions.
+    constexpr bool kScalesSums = Method::kScalesSteps && ScalesStepSums(kVectors);
+    decltype(step_of(0)) steps[kRows];
+    Floats scales[kRows], step_sums[kRows][kVectors];
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      steps[r] = step_of(r);
+      scales[r] = method.StepScales(tile.scales[r], at);
+    }
+#pragma GCC unroll 8
+    for (int part = 0; part < Decode::kParts; ++part) {
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+        const Floats value =
+            Method::kScalesSteps && !kScalesSums ? steps[r][part] * scales[r] : steps[r][part];
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) {
+          const Floats product = value * load_vector(tile.vectors[v] + at, part * kWidth);
+          Floats sum = !kScalesSums ? sums[r][v] + product
+                       : part == 0  ? product
+                                    : step_sums[r][v] + product;
+          ComputeHere(sum);
+          (kScalesSums ? step_sums : sums)[r][v] = sum;
+          if (kScalesSums && part == Decode::kParts - 1) sums[r][v] += sum * scales[r];
+        }
+      }
+    }
+  }
+}
+
+// Adds the tile's products to `totals`, row by row. `block` is the width of the runs that share a
+// scale, or 0.
+template <typename Method, int kRows, int kVectors>
+JAXOPS_INLINE void DotTile(const Method& method, typename Method::Decode& decoder,
+                           const Tile<kRows, kVectors>& tile, int64_t terms, int64_t block,
+                           Vector<double, 4> (&totals)[kRows * kVectors / 4]) {
+  using Decode = Method::Decode;
+  const bool scales_runs = Method::kScalesRuns && Decode::kBits <= 8 && block;
+  // A step's own sum is a third level of chain, so more steps fit in a segment.
+  constexpr int64_t kTerms =
+      Method::kScalesSteps && ScalesStepSums(kVectors) ? 24 * Decode::kStep : kSegment;
+  for (int64_t at = 0, block_number = 0, block_end = scales_runs ? block : terms; at < terms;) {
+    Floats chains[kRows * kVectors] = {};
     for (int segment = 0; segment < kSegmentsInChain && at < terms; ++segment) {
       Floats sums[kRows][kVectors] = {};
-      const auto add = [&](auto load_row, auto load_vector) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-        for (int r = 0; r < kRows; ++r) {
-          const auto values = load_row(rows[r] + at * SizeOf(kFormat));
-#pragma GCC unroll 8
-          for (int v = 0; v < kVectors; ++v) {
-#pragma GCC unroll 4
-            for (int part = 0; part < Decode::kParts; ++part)
-              sums[r][v] += values[part] * load_vector(vectors[v] + at, part * kWidth);
-          }
-        }
-      };
-      const int64_t end = Min(Min(terms, block_end), at + kSegment);
+      const int64_t end = Min(Min(terms, block_end), at + kTerms);
       for (; at + Decode::kStep <= end; at += Decode::kStep) {
         for (int r = 0; r < kRows; ++r)
-          __builtin_prefetch(rows[r] + at * SizeOf(kFormat) + kPrefetchBytes);
-        add([&](const char* from) { return decoder.Load(from); },
-            [](const float* from, int skip) { return Read<Floats>(from + skip); });
+          __builtin_prefetch(tile.rows[r] + Decode::Bytes(at) + kPrefetchBytes);
+        AddStep(
+            method, tile, at,
+            [&](const char* from, auto... zero_point)
+                JAXOPS_INLINE_LAMBDA { return decoder.Load(from, zero_point...); },
+            [](const float* from, int skip)
+                JAXOPS_INLINE_LAMBDA { return Read<Floats>(from + skip); },
+            sums);
       }
       if (at < end) {
-        // Interleaved vectors were padded to whole steps.
-        const int count = Decode::kInterleaves ? Decode::kStep : end - at;
-        add([&](const char* from) { return LoadPartOfStep(decoder, from, end - at); },
-            [&](const float* from, int skip) {
+        const int count = end - at;
+        AddStep(
+            method, tile, at,
+            [&](const char* from, auto... zero_point) JAXOPS_INLINE_LAMBDA {
+              return LoadPartOfStep(decoder, from, count, zero_point...);
+            },
+            [&](const float* from, int skip) JAXOPS_INLINE_LAMBDA {
+              // Interleaved vectors were padded to whole steps.
+              if (Decode::kInterleaves) return Read<Floats>(from + skip);
               return (Floats)ReadFirst(from + skip, 4 * std::clamp(count - skip, 0, kWidth));
-            });
+            },
+            sums);
         at = end;
       }
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
-        const float scale = scaled ? LoadScale(call.scales.grid, first_scale[r] + block_number) : 1;
+        const float scale = scales_runs ? tile.scales[r].scales[block_number] : 1;
 #pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) chains[r][v] += sums[r][v] * scale;
+        for (int v = 0; v < kVectors; ++v) chains[r * kVectors + v] += sums[r][v] * scale;
       }
       if (at == block_end) block_end += block, ++block_number;
     }
-    for (int r = 0; r < kRows; ++r) {
-      for (int v = 0; v < kVectors; ++v) totals[r][v] += Sum(chains[r][v]);
-    }
+#pragma GCC unroll 4
+    for (int four = 0; four < kRows * kVectors / 4; ++four)
+      totals[four] += __builtin_convertvector(SumEachOfFour(&chains[4 * four]), Vector<double, 4>);
   }
+}
 
-  const float sum_scale = decoder.MissedNan() ? NAN : Decode::kSumScale;
-  for (int64_t r = 0, row = tile.first; r < kRows && row < tile.end; ++r, row += tile.stride) {
-    for (int v = 0; v < Min(kVectors, call.Vectors() - first_vector); ++v) {
-      products[(first_vector + v) * products_stride + r * tile.stride] = totals[r][v] * sum_scale;
+// Vectors of float32, `stride` apart.
+struct Vectors {
+  const float* first;
+  int64_t stride;
+};
+
+// Gives `products[vector][row]` for a range of rows.
+template <typename Method, int kRows, int kVectors>
+void DotRows(const Method& method, const Matrix& matrix, Vectors x, bool scaled, Range range,
+             float* products) {
+  const GemvCall& call = matrix.call;
+  const int vectors = call.Vectors();
+  const int64_t terms = matrix.columns, block = scaled ? call.scales.block_columns : 0;
+  // A tile's rows lie apart, since a core reads several long streams faster than one.
+  const int64_t count = range.end - range.begin, stride = CeilDiv(count, kRows);
+  for (int at = 0; at < kPrefetchBytes; at += 64) {
+    for (int r = 0; r < kRows; ++r) __builtin_prefetch(matrix.Row(range.begin + r * stride) + at);
+  }
+  ScaleCursor cursors[kRows];
+  for (int r = 0; r < kRows && scaled; ++r) {
+    const int64_t first = range.begin + r * stride;
+    cursors[r].Start(call, matrix.entry, {first, Min(range.end, first + stride)}, {0, terms});
+  }
+  for (int64_t first = 0; first < stride; ++first) {
+    Tile<kRows, kVectors> tile = {};
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const int64_t row = range.begin + Min(first + r * stride, count - 1);
+      tile.rows[r] = matrix.Row(row);
+      if (Method::Decode::kBits <= 8 && scaled) tile.scales[r] = cursors[r].At(row);
+    }
+    for (int vector = 0; vector < vectors; vector += kVectors) {
+      for (int v = 0; v < kVectors; ++v)
+        tile.vectors[v] = x.first + Min(vector + v, vectors - 1) * x.stride;
+      auto decoder = method.decoder;
+      Vector<double, 4> totals[kRows * kVectors / 4] = {};
+      DotTile(method, decoder, tile, terms, block, totals);
+      const double sum_scale = decoder.MissedNan() ? NAN : Method::Decode::kSumScale;
+      // Repeats of the last row or vector store the same product again.
+#pragma GCC unroll 16
+      for (int at = 0; at < kRows * kVectors; ++at) {
+        const int64_t row = Min(first + at / kVectors * stride, count - 1);
+        products[Min(vector + at % kVectors, vectors - 1) * count + row] =
+            __builtin_convertvector(totals[at / 4] * sum_scale, Vector<float, 4>)[at % 4];
+      }
     }
   }
 }
 
-template <typename Decode, int kRows, int kVectors>
-bool DotRows(const Matrix& matrix, int64_t begin, int64_t end) {
-  const GemvCall& call = matrix.call;
-  const BlockScales& scales = call.scales;
-  // Scales that belong to columns go on the vectors, once for all these rows.
-  const bool by_column = HasShortBlocks(scales) && scales.grid.Size(-2) == 1;
-  std::vector<float> scaled_x(by_column ? call.Vectors() * matrix.columns : 0);
-  for (size_t at = 0; at < scaled_x.size(); ++at) {
-    scaled_x[at] = matrix.x[at] * scales.At(matrix.scale_matrix, 0, at % matrix.columns);
-  }
-  const float* const x = by_column ? scaled_x.data() : matrix.x;
-  const bool scaled = IsFp8(Decode::kFormat) && scales.grid && !by_column;
-  const int64_t count = end - begin, stride = CeilDiv(count, kRows);
-  for (int at = 0; at < kPrefetchBytes; at += 64) {
-    for (int r = 0; r < kRows; ++r)
-      __builtin_prefetch(matrix.Row<Decode::kFormat>(begin + r * stride) + at);
-  }
-  const std::unique_ptr<float[]> products(new float[call.Vectors() * count]);
-  for (int64_t row = 0; row < stride; ++row) {
-    for (int vector = 0; vector < call.Vectors(); vector += kVectors) {
-      DotTile<Decode, kRows, kVectors>(matrix, x, scaled, {begin + row, stride, end}, vector,
-                                       &products[row], count);
+// Calls `dot(matrix, x, rows, products)` on all rows of all matrices, and stores the results.
+template <int kParts>
+bool ForAllRows(const Workers& workers, const GemvCall& call, bool shifts, bool interleaves,
+                const std::function<void(const Matrix&, Vectors, Range, float*)>& dot) {
+  const bool scales_vectors = ScalesVectors(call);
+  const int64_t terms = call.Terms(), step_bytes = kRowsInStep * RowBytes(call);
+  const int64_t task_rows =
+      kRowsInStep * std::max<int64_t>(scales_vectors ? 16 : 1, kTaskBytes / step_bytes);
+  const int64_t parts = CeilDiv(call.Outputs(), task_rows);
+  const float* const given = static_cast<const float*>(call.x.data);
+  ArrangedVectors<kParts> shared(interleaves && !scales_vectors ? call.x.Count(call.x.rank - 1) : 0,
+                                 terms, interleaves);
+  shared.Fill(given, [](int64_t, Floats x) { return x; });
+
+  std::atomic<bool> is_finite = true;
+  const auto multiply = [&](const Matrix& matrix, Vectors x, Range rows) {
+    const int64_t count = rows.end - rows.begin;
+    const std::unique_ptr<float[]> products(new float[call.Vectors() * count]);
+    dot(matrix, x, rows, products.get());
+    for (int vector = 0; vector < call.Vectors(); ++vector) {
+      for (int64_t at = 0; at < count && call.tensor_scales.grid; ++at)
+        products[vector * count + at] *= matrix.TensorScale(rows.begin + at);
+      if (!matrix.StoreResults(vector, rows, &products[vector * count])) is_finite = false;
     }
-  }
-  bool is_finite = true;
-  for (int vector = 0; vector < call.Vectors(); ++vector)
-    is_finite &= matrix.StoreResults(vector, {begin, end}, &products[vector * count]);
+  };
+  const std::vector<LaneBlocks> map =
+      scales_vectors ? MapLanes(call, 1, kWidth) : std::vector<LaneBlocks>();
+  const auto multiply_by_blocks = [&](const Matrix& matrix, Range rows) {
+    ScaleCursor cursor;
+    cursor.Start(call, matrix.entry, rows, {0, terms});
+    ArrangedVectors<kParts> scaled(call.Vectors(), terms, interleaves);
+    for (int64_t begin = rows.begin, end; begin < rows.end; begin = end) {
+      end = Min(rows.end, RoundUp(begin + 1, call.scales.block_rows));
+      const float* const scales = cursor.At(begin).scales;
+      scaled.Fill(matrix.x, [&](int64_t at, Floats x) {
+        return x * Pick(scales + map[at / kWidth].first, map[at / kWidth].places);
+      });
+      multiply(matrix, {scaled.At(0), scaled.stride}, {begin, end});
+    }
+  };
+  workers.RunRanges(call.Matrices() * parts, MatrixBytes(call), [&](int64_t first, int64_t last) {
+    for (int64_t entry = first / parts; entry * parts < last; ++entry) {
+      const int64_t begin = std::max<int64_t>(0, first - entry * parts) * task_rows;
+      const int64_t end = Min(call.Outputs(), (last - entry * parts) * task_rows);
+      const Matrix matrix(call, entry, shifts);
+      if (scales_vectors) {
+        multiply_by_blocks(matrix, {begin, end});
+      } else if (interleaves) {
+        multiply(matrix, {shared.At((matrix.x - given) / terms), shared.stride}, {begin, end});
+      } else {
+        multiply(matrix, {matrix.x, terms}, {begin, end});
+      }
+    }
+  });
   return is_finite;
 }
 
 }  // namespace
 
 bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts) {
-  const int64_t step_bytes = kRowsInStep * call.Terms() * SizeOf(call.a.format);
-  const int64_t task_rows = kRowsInStep * std::max<int64_t>(HasShortBlocks(call.scales) ? 64 : 1,
-                                                            kTaskBytes / step_bytes);
-  const int64_t parts = CeilDiv(call.Outputs(), task_rows);
-  std::atomic<bool> is_finite = true;
-  WithDecoder(call.a.format, shifts, [&]<typename Decode>(Decode) {
+  const bool scaled = call.scales.grid && !ScalesVectors(call);
+  bool is_finite = true;
+  WithMethod(call, shifts, scaled, [&]<typename Method>(const Method& method) {
+    using Decode = Method::Decode;
     constexpr int kRowsOfFour = kWidth == 16 ? 4 : 2;
-    const auto dot = call.Vectors() == 1   ? DotRows<Decode, 4, 1>
-                     : call.Vectors() == 2 ? DotRows<Decode, 4, 2>
-                                           : DotRows<Decode, kRowsOfFour, 4>;
-    workers.RunRanges(call.Matrices() * parts, MatrixBytes(call), [&](int64_t first, int64_t last) {
-      for (int64_t entry = first / parts; entry * parts < last; ++entry) {
-        const int64_t begin = std::max<int64_t>(0, first - entry * parts) * task_rows;
-        const int64_t end = Min(call.Outputs(), (last - entry * parts) * task_rows);
-        if (!dot(Matrix(call, entry, shifts), begin, end)) is_finite = false;
-      }
-    });
+    auto dot = call.Vectors() == 1 ? DotRows<Method, 4, 1> : DotRows<Method, kRowsOfFour, 4>;
+    if constexpr (Method::kScalesRuns || Method::kScalesSteps || Decode::kBits == 8) {
+      if (call.Vectors() == 2) dot = DotRows<Method, 4, 2>;
+    }
+    is_finite = ForAllRows<Decode::kParts>(
+        workers, call, shifts, Decode::kInterleaves,
+        [&](const Matrix& matrix, Vectors x, Range rows, float* products) {
+          dot(method, matrix, x, scaled, rows, products);
+        });
   });
   return is_finite;
 }

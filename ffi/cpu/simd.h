@@ -1,6 +1,8 @@
 // Vectors of the widest kind that this build has, and loads and stores of every format.
 #pragma once
 
+#include <array>
+
 #include "common/element.h"
 
 #if defined(__AVX2__)
@@ -67,6 +69,12 @@ JAXOPS_INLINE Vector<uint16_t, 2 * kWidth> ReadTwiceTheCodes(const void* from) {
 JAXOPS_INLINE void WriteCodes(void* to, Words codes) {
   Write(to, _mm512_cvtepi32_epi8((__m512i)codes));
 }
+JAXOPS_INLINE Words ReadBytes(const void* from) {
+  return (Words)_mm512_cvtepu8_epi32(Read<__m128i>(from));
+}
+JAXOPS_INLINE Mask ReadSignedBytes(const void* from) {
+  return (Mask)_mm512_cvtepi8_epi32(Read<__m128i>(from));
+}
 JAXOPS_INLINE bool All(Mask mask) { return _mm512_movepi32_mask((__m512i)mask) == 0xffff; }
 #elif defined(__AVX2__)
 JAXOPS_INLINE Words Widen(Halves halves) { return (Words)_mm256_cvtepu16_epi32((__m128i)halves); }
@@ -87,6 +95,12 @@ JAXOPS_INLINE Vector<uint16_t, 2 * kWidth> ReadTwiceTheCodes(const void* from) {
 JAXOPS_INLINE void WriteCodes(void* to, Words codes) {
   _mm_storeu_si64(to, _mm_packus_epi16((__m128i)Truncate(codes), _mm_setzero_si128()));
 }
+JAXOPS_INLINE Words ReadBytes(const void* from) {
+  return (Words)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+}
+JAXOPS_INLINE Mask ReadSignedBytes(const void* from) {
+  return (Mask)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
+}
 JAXOPS_INLINE bool All(Mask mask) { return _mm256_movemask_ps((__m256)mask) == 0xff; }
 #else
 JAXOPS_INLINE Words Widen(Halves halves) { return __builtin_convertvector(halves, Words); }
@@ -96,15 +110,17 @@ JAXOPS_INLINE Halves ToHalfBits(Floats value) {
   return Truncate(Encode<Format::kF16, Words>(value));
 }
 JAXOPS_INLINE Halves ReadCodes(const void* from) {
-  return __builtin_convertvector(Read<Vector<int8_t> >(from), Halves);
+  return __builtin_convertvector(Read<Vector<int8_t>>(from), Halves);
 }
 JAXOPS_INLINE Vector<uint16_t, 2 * kWidth> ReadTwiceTheCodes(const void* from) {
-  return __builtin_convertvector(Read<Vector<int8_t, 2 * kWidth> >(from),
+  return __builtin_convertvector(Read<Vector<int8_t, 2 * kWidth>>(from),
                                  Vector<uint16_t, 2 * kWidth>);
 }
 JAXOPS_INLINE void WriteCodes(void* to, Words codes) {
   Write(to, __builtin_convertvector(codes, Vector<uint8_t>));
 }
+JAXOPS_INLINE Words ReadBytes(const void* from) { return Widen(ReadCodes(from)) & 0xffu; }
+JAXOPS_INLINE Mask ReadSignedBytes(const void* from) { return (Mask)(ReadBytes(from) << 24) >> 24; }
 JAXOPS_INLINE bool All(Mask mask) { return mask[0] & mask[1] & mask[2] & mask[3]; }
 #endif
 
@@ -127,6 +143,26 @@ JAXOPS_INLINE Words ReadFirst(const void* from, int bytes) {
 #endif
 }
 
+// Makes the compiler compute a value at this point, and not fold it into the expression that uses
+// it.
+template <typename Value>
+JAXOPS_INLINE void ComputeHere([[maybe_unused]] Value& value) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
+// `from[places[lane]]` in each lane, for places below `kWidth`. It may read a whole vector.
+JAXOPS_INLINE Floats Pick(const float* from, const Mask& places) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)places, Read<Floats>(from));
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(Read<Floats>(from), (__m256i)places);
+#else
+  return Floats{from[places[0]], from[places[1]], from[places[2]], from[places[3]]};
+#endif
+}
+
 template <typename Element, int kCount, typename Combine>
 JAXOPS_INLINE Element Reduce(Vector<Element, kCount> lanes, Combine combine) {
   if constexpr (kCount == 2) {
@@ -143,6 +179,31 @@ JAXOPS_INLINE float Sum(Floats lanes) {
   return Reduce<float, kWidth>(lanes, [](auto a, auto b) { return a + b; });
 }
 
+// Adds each even lane to the odd one beside it. In each group of four lanes, the first two then
+// hold the sums of `a`, and the last two those of `b`.
+JAXOPS_INLINE Floats AddNeighbours(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xdd);
+#elif defined(__AVX2__)
+  return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+#else
+  return __builtin_shufflevector(a, b, 0, 2, 4, 6) + __builtin_shufflevector(a, b, 1, 3, 5, 7);
+#endif
+}
+
+// The sums of four vectors, in a third of the instructions that four calls of `Sum` take.
+JAXOPS_INLINE Vector<float, 4> SumEachOfFour(const Floats* four) {
+  const Floats groups =
+      AddNeighbours(AddNeighbours(four[0], four[1]), AddNeighbours(four[2], four[3]));
+  const auto parts = BitCast<std::array<Vector<float, 4>, kWidth / 4>>(groups);
+  if constexpr (kWidth == 4)
+    return parts[0];
+  else if constexpr (kWidth == 8)
+    return parts[0] + parts[1];
+  else
+    return (parts[0] + parts[2]) + (parts[1] + parts[3]);
+}
+
 template <Format format>
 JAXOPS_INLINE Floats LoadVector(const void* from) {
   if constexpr (format == Format::kF32)
@@ -151,6 +212,12 @@ JAXOPS_INLINE Floats LoadVector(const void* from) {
     return BitCast<Floats>(Widen(Read<Halves>(from)) << 16);
   else if constexpr (format == Format::kF16)
     return FromHalfBits(Read<Halves>(from));
+  else if constexpr (format == Format::kE8M0)
+    return BitCast<Floats>(E8M0ToFloatBits(ReadBytes(from)));
+  else if constexpr (format == Format::kU8)
+    return __builtin_convertvector((Mask)ReadBytes(from), Floats);
+  else if constexpr (format == Format::kS8)
+    return __builtin_convertvector(ReadSignedBytes(from), Floats);
   else
     return FromHalfBits(Fp8ToHalfBits<format>(ReadCodes(from))) * FloatTraits<format>::kHalfScale;
 }

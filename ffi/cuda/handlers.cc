@@ -14,6 +14,10 @@ void OnStream(cudaStream_t stream, const Call& call) {
 
 void Fp8Gemv(cudaStream_t stream, const GemvCall& call) {
   Require(IsFp8(call.a.format), "a", "be fp8 on the GPU");
+  Require(!call.tensor_scales.grid, "tensor_scale", "be absent on the GPU");
+  const Array& scales = call.scales.grid;
+  Require(!scales || scales.format == Format::kF32 || scales.format == Format::kE8M0, "scale",
+          "be float32 or e8m0 on the GPU");
   Require(!IsFp8(call.x.format), "x", "be wider than fp8 on the GPU");
   const int64_t splits = call.partials ? call.partials.sizes[0] : 1;
   Require(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxops._core import ffi_library
 from jaxops._core.chip import target_chip
 from jaxops._core.choice import Kernel, Objection, dtype_refusal, no_objection
-from jaxops._core.dtypes import FP8S, KERNEL_FLOATS
+from jaxops._core.dtypes import FP8S, KERNEL_FLOATS, DType
 from jaxops._core.shapes import Shape, is_static, merge_axes
 
 AMPERE = (8, 0)
@@ -18,7 +18,7 @@ _MOST_BATCH_AXES = 6
 
 
 def handler_scale(scale: jax.Array | None) -> jax.Array | None:
-    """Handlers take scales as float32, or as the bytes of e8m0."""
+    """Except for gemv on the CPU, handlers take scales as float32, or as the bytes of e8m0."""
     return scale if scale is None or scale.dtype == jnp.uint8 else scale.astype(jnp.float32)
 
 
@@ -36,6 +36,7 @@ def ffi_kernel(
     drawback: Objection = no_objection,
     *,
     on_cuda: Callable[[Any, Any], bool] = lambda operands, options: False,
+    dtypes: tuple[DType, ...] = KERNEL_FLOATS + FP8S,
 ) -> Kernel:
     """`on_cuda` says whether a call is one of the fp8 paths, which alone have CUDA kernels."""
 
@@ -53,7 +54,7 @@ def ffi_kernel(
             if not all(map(is_static, shapes)):
                 return "a size is symbolic"
         return (
-            dtype_refusal(operands, options, KERNEL_FLOATS + FP8S)
+            dtype_refusal(operands, options, dtypes)
             or too_many_axes(shapes)
             or refusal(operands, options, platform)
         )

@@ -18,6 +18,9 @@ from tests.core.test_transformations import WEIGHT, X, everything
 from tests.support import ON_GPU, in_new_process
 
 BLOCKS = {"code_type": "float8_e4m3fn", "block_rows": 2, "block_columns": 16}
+GEMV = {"transpose": False, "scale_type": "float8_e8m0fnu"}
+# Only the CPU takes zero points and a tensor scale, and the first need integers.
+GEMV |= {} if ON_GPU else {"code_type": "uint8"}
 NORM = {"eps": 1e-6, "weight_offset": 0.0, "stride": 1}
 ROWS, ROW = ((3, 32), "float32"), ((1, 32), "float32")
 # For each handler a right call: operands, results and attributes.
@@ -31,9 +34,11 @@ CALLS = {
             ((2, 1, 1), "float32"),
             ((2, 3, 2, 2), "float32"),
             ((2, 1, 1), "int32"),
+            ((0,), "float32") if ON_GPU else ((2, 3, 2, 2), "uint8"),
+            ((0,), "float32") if ON_GPU else ((2, 1, 4, 1), "float32"),
         ],
         [((2, 5, 4), "float32"), ((2, 2, 5, 4), "float32")],
-        BLOCKS | {"transpose": False},
+        BLOCKS | GEMV,
     ),
     "rms_norm": (
         [ROWS, ROWS, ROW, ROW],
@@ -62,6 +67,8 @@ def call(name, operands, results, attributes):
 
 def wrong_types(shape, dtype):
     """No handler takes any of these for a buffer that has this type in a right call."""
+    if 0 in shape:
+        return
     yield shape, "int16"
     yield (*shape, 7), dtype
     yield (1,) * 11, dtype
@@ -100,6 +107,30 @@ def test_a_wrong_attribute_is_an_error(name, wrong):
         call(name, operands, results, attributes | wrong)
 
 
+@pytest.mark.skipif(ON_GPU, reason="the CUDA handler takes only fp8")
+@pytest.mark.parametrize(
+    ("changes", "attributes", "culprit"),
+    [
+        ({}, {"code_type": "float8_e5m2"}, "zero_point"),
+        ({7: ((2, 3, 2, 2), "int8")}, {}, "zero_point"),
+        ({5: ((0,), "float32")}, {}, "zero_point"),
+        ({}, {"code_type": "uint4"}, "a"),
+        ({0: ((2, 3, 4, 32), "uint32")}, {"code_type": "uint4"}, "a"),
+        ({}, {"code_type": "float32"}, "code_type"),
+        ({5: ((2, 3, 2, 2), "uint8")}, {"scale_type": "bfloat16"}, "scale_type"),
+        ({5: ((2, 3, 2, 2), "uint8")}, {"scale_type": "e8"}, "scale"),
+        ({8: ((2, 1, 3, 1), "float32")}, {}, "tensor_scale"),
+        ({0: ((2, 3, 4, 32), "float32"), 7: ((0,), "float32")}, {"code_type": ""}, "scales"),
+    ],
+    ids=str,
+)
+def test_parts_of_a_format_that_do_not_fit_together_are_an_error(changes, attributes, culprit):
+    operands, results, right = CALLS["gemv"]
+    operands = [changes.get(at, operand) for at, operand in enumerate(operands)]
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jaxops: {culprit} must"):
+        call("gemv", operands, results, right | attributes)
+
+
 @pytest.mark.parametrize("name", [name for name in CALLS if name.startswith("rms_norm")])
 @pytest.mark.parametrize("stride", [0, -1, 2, 5, 2**62])
 def test_a_wrong_stride_is_an_error(name, stride):
@@ -117,7 +148,8 @@ def test_thousands_of_wrong_calls_are_errors(seed, name):
     dtypes = ["float32", "bfloat16", "float16", "uint8", "int32", "bool", "float8_e5m2"]
     for _ in range(100):
         buffers = operands + results
-        certain, *others = rng.sample(range(len(buffers)), 3)
+        present = [at for at, (shape, _) in enumerate(buffers) if 0 not in shape]
+        certain, *others = rng.sample(present, 3)
         buffers[certain] = rng.choice(list(wrong_types(*buffers[certain])))
         for position in others[: rng.randrange(3)]:
             buffers[position] = rng.choices([1, 2, 3, 32], k=rng.randrange(5)), rng.choice(dtypes)
@@ -204,3 +236,12 @@ def test_which_implementation_fp8_gets_on_cuda(monkeypatch, chip, dtype, has_cud
         assert "custom_call" not in lower()
         with pytest.raises(ValueError, match="built without nvcc"):
             lower(implementation="ffi")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint4", "float4_e2m1fn"])
+def test_the_cuda_kernels_refuse_what_is_not_fp8(monkeypatch, dtype):
+    monkeypatch.setattr(ffi_library, "has_cuda", lambda: True)
+    a = jaxops.Quantized(np.ones((64, 64), dtype), 1.0, "tensor")
+    traced = jax.jit(lambda a: jaxops.gemv(a, jnp.ones(64), implementation="ffi")).trace(a)
+    with jaxops.target("sm_80"), pytest.raises(ValueError, match="serve only fp8"):
+        traced.lower(lowering_platforms=("cuda",))

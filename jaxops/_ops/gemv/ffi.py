@@ -1,4 +1,4 @@
-"""gemv through its handlers: any kernel dtype on the CPU, and fp8 matrices on CUDA."""
+"""gemv through its handlers: any kernel dtype or format on the CPU, and fp8 matrices on CUDA."""
 
 import functools
 from math import prod
@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core import fp8
+from jaxops._core.blocks import block_sizes
 from jaxops._core.chip import target_chip
+from jaxops._core.dtypes import FP8S, KERNEL_FLOATS
 from jaxops._core.ffi_kernel import ffi_kernel, handler_scale
 from jaxops._core.ffi_library import call_handler, constant
+from jaxops._core.formats import FORMATS
 from jaxops._core.shapes import ceil_div, is_static
 from jaxops._ops.gemv import batches
 from jaxops._ops.gemv.signature import Operands, Options
@@ -34,12 +36,13 @@ def _cuda_splits(terms: int, result_shape: tuple[int, ...], transpose: bool) -> 
 def _call(platform: str, flat: Operands, options: Options) -> jax.Array:
     shape = batches.flat_result_shape(flat, options)
     splits = _cuda_splits(flat.x.shape[-1], shape, options.transpose) if platform == "cuda" else 1
-    block_rows, block_columns = fp8.block_sizes(options.block, flat.a.shape)
+    block_rows, block_columns = block_sizes(options.block, options.matrix_shape(flat.a))
     return call_handler(
         "gemv",
-        flat._replace(scale=handler_scale(flat.scale))[:7],
+        flat._replace(scale=handler_scale(flat.scale)) if platform == "cuda" else flat,
         [(shape, options.out_dtype), ((splits, *shape), jnp.float32) if splits > 1 else None],
         transpose=options.transpose,
+        scale_type=options.scale_type.name,
         code_type=options.code_type.name if options.code_type else "",
         block_rows=np.int64(block_rows),
         block_columns=np.int64(block_columns),
@@ -53,14 +56,19 @@ def _run(operands: Operands, options: Options, platform: str) -> list[jax.Array]
 def _drawback(operands: Operands, options: Options, platform: str) -> str | None:
     if not is_static(operands.a.shape):
         return None
-    is_plain = operands.a.dtype.itemsize > 1 and not options.indexed
+    is_plain = not options.is_narrow(operands.a) and not options.indexed
     is_short = not options.transpose and operands.a.shape[-1] < 16 and operands.a.size > 2**12
     return "XLA is faster for rows too short to fill a vector" if is_plain and is_short else None
+
+
+def _is_fp8(operands: Operands, options: Options) -> bool:
+    return (options.code_type or operands.a.dtype) in FP8S
 
 
 kernel = ffi_kernel(
     _run,
     lambda operands, options, _: batches.refusal(operands, options),
     _drawback,
-    on_cuda=lambda operands, options: operands.a.dtype.itemsize == 1,
+    on_cuda=_is_fp8,
+    dtypes=(*KERNEL_FLOATS, *FORMATS),
 )

@@ -1,0 +1,144 @@
+// Picks the decoder for a matrix, and the way in which its scales reach the products.
+#pragma once
+
+#include "cpu/block_scales.h"
+#include "cpu/decoders.h"
+
+// For the lambdas of inner loops, which are too large for the compiler to inline by itself.
+#define JAXOPS_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace jaxops {
+
+// What shares a scale, from the cheapest to the most general. Where a decoder interleaves, a
+// "vector" is a whole step, and a lane is its elements in all parts.
+enum class Scaling { kByRunOfSteps, kByVector, kByLane };
+
+template <typename Decoder, Scaling kScaling, bool kHasZeroPoints = false>
+class Method {
+ public:
+  using Decode = Decoder;
+  // The kernel's outer loop applies the scales, if there are any.
+  static constexpr bool kScalesRuns = kScaling == Scaling::kByRunOfSteps;
+  // The kernel applies `StepScales`. If neither holds, `Step` has applied the scales.
+  static constexpr bool kScalesSteps = !kScalesRuns && Decode::kInterleaves;
+  static_assert(!(kScalesRuns && kHasZeroPoints));
+
+  explicit Method(const GemvCall& call) : decoder(MakeDecoder(call.a.format)) {
+    if (!kScalesRuns) map_ = MapLanes(call, kLaneColumns, Decode::kStep);
+  }
+
+  // The step of a row that starts at column `at`, less its zero points. `load` gives the step, and
+  // takes the zero points if the decoder is to subtract them.
+  JAXOPS_INLINE auto Step(auto load, RowScales row, int64_t at) const {
+    if constexpr (kScalesSteps && kHasZeroPoints) {
+      return load(LookUp(row.zero_points, row, at));
+    } else if constexpr (kScalesSteps || kScalesRuns) {
+      return load();
+    } else {
+      auto values = load();
+#pragma GCC unroll 2
+      for (int part = 0; part < Decode::kParts; ++part) {
+        if (kHasZeroPoints) values[part] -= LookUp(row.zero_points, row, at, part);
+        values[part] *= LookUp(row.scales, row, at, part);
+      }
+      return values;
+    }
+  }
+
+  JAXOPS_INLINE Floats StepScales(RowScales row, int64_t at) const {
+    if constexpr (kScalesSteps)
+      return LookUp(row.scales, row, at) - Floats();
+    else
+      return Splat(1);
+  }
+
+  const Decode decoder;
+
+ private:
+  static constexpr int kLaneColumns = Decode::kInterleaves ? Decode::kParts : 1;
+
+  static Decode MakeDecoder(Format format) {
+    if constexpr (std::is_constructible_v<Decode, Format>)
+      return Decode(format);
+    else
+      return Decode();
+  }
+
+  // A float if the lanes share it, and otherwise a vector.
+  JAXOPS_INLINE auto LookUp(const float* numbers, RowScales row, uint64_t at, int part = 0) const {
+    const LaneBlocks& blocks = map_[at / (kLaneColumns * kWidth) + part];
+    const float* const first = numbers + (blocks.first - row.first_block);
+    if constexpr (kScaling == Scaling::kByVector)
+      return *first;
+    else
+      return Pick(first, blocks.places);
+  }
+
+  std::vector<LaneBlocks> map_;
+};
+
+// In what follows, `block` is the width of the blocks whose edges a kernel meets along a row, or 0.
+
+// Ending a run costs about as much as scaling this many steps one by one.
+inline constexpr int kStepsInShortRun = 2;
+
+template <typename Decode>
+bool MakesLongRuns(int64_t block) {
+  return block == 0 || (block % Decode::kStep == 0 && block > kStepsInShortRun * Decode::kStep);
+}
+
+template <Format kFormat>
+void WithFloatMethod(const GemvCall& call, int64_t block, auto use) {
+  using Decode = PlainDecoder<kFormat>;
+  if constexpr (IsFp8(kFormat)) {
+    // A run may also end in part of a step, which is cheap enough if the run is longer still.
+    if (!MakesLongRuns<Decode>(block) && block < 8 * Decode::kStep) {
+      if (block % kWidth == 0) return use(Method<Decode, Scaling::kByVector>(call));
+      return use(Method<Decode, Scaling::kByLane>(call));
+    }
+  }
+  use(Method<Decode, Scaling::kByRunOfSteps>(call));
+}
+
+template <typename Decode, bool kHasZeroPoints = false>
+void WithInterleavingMethod(const GemvCall& call, int64_t block, auto use) {
+  if constexpr (kHasZeroPoints) {
+    if (block % Decode::kStep == 0) return use(Method<Decode, Scaling::kByVector, true>(call));
+  } else {
+    if (MakesLongRuns<Decode>(block)) return use(Method<Decode, Scaling::kByRunOfSteps>(call));
+  }
+  if (block % Decode::kParts == 0)
+    return use(Method<Decode, Scaling::kByLane, kHasZeroPoints>(call));
+  // `CanShift` has ruled such blocks out.
+  if constexpr (!std::is_same_v<Decode, ShiftingDecoder>)
+    use(Method<InOrder<Decode>, Scaling::kByLane, kHasZeroPoints>(call));
+}
+
+template <typename Decode>
+void WithIntegerMethod(const GemvCall& call, int64_t block, auto use) {
+  if (call.zero_points.grid) return WithInterleavingMethod<Decode, true>(call, block, use);
+  WithInterleavingMethod<Decode>(call, block, use);
+}
+
+// Calls `use(method)`. `scaled` says whether the kernel's loops are to apply the block scales.
+void WithMethod(const GemvCall& call, bool shifts, bool scaled, auto use) {
+  const Format format = call.a.format;
+  const int64_t block = scaled && call.scales.grid.Size(-1) > 1 ? call.scales.block_columns : 0;
+  if constexpr (ShiftingDecoder::kInterleaves) {
+    if (shifts) return WithInterleavingMethod<ShiftingDecoder>(call, block, use);
+  }
+  if (IsFloat(format)) {
+    return WithFloatFormat(format, [&](auto tag) { WithFloatMethod<tag.value>(call, block, use); });
+  }
+  if (format == Format::kE2M1) return WithInterleavingMethod<Fp4Decoder>(call, block, use);
+  if (IsPacked(format)) return WithIntegerMethod<Int4Decoder>(call, block, use);
+  // From AVX2 on, one instruction widens signed bytes, which beats masking them out of words.
+  if constexpr (kWidth > 4) {
+    using Decode = PlainDecoder<Format::kS8>;
+    if (format == Format::kS8 && !call.zero_points.grid && MakesLongRuns<Decode>(block))
+      return use(Method<Decode, Scaling::kByRunOfSteps>(call));
+  }
+  WithIntegerMethod<IntegerDecoder<8>>(call, block, use);
+}
+
+}  // namespace jaxops

@@ -1,0 +1,148 @@
+"""What is particular to the CPU's gemv kernels: each decoder, with each way of applying scales."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops import Quantized
+from tests import oracle
+from tests.support import ON_GPU, normal
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="the CUDA kernels serve only fp8")
+
+gemv = functools.partial(jaxops.gemv, implementation="ffi", out_dtype="float32")
+# A dtype of values, whether it has zero points, and a dtype of scales.
+FORMATS = [
+    ("int8", False, "float32"),
+    ("int8", True, "float16"),
+    ("uint8", True, "bfloat16"),
+    ("int4", False, "float16"),
+    ("uint4", True, "bfloat16"),
+    ("float4_e2m1fn", False, "float8_e4m3fn"),
+    ("float8_e4m3fn", False, "float8_e8m0fnu"),
+]
+each_format = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: "-".join(map(str, kind)))
+
+
+def from_codes(codes, dtype):
+    mask = 15 if dtype in ("int4", "uint4", "float4_e2m1fn") else 255
+    return (codes & mask).astype(np.uint8).view(dtype)
+
+
+def zero_points(codes, dtype):
+    return from_codes(codes, "uint8" if dtype.startswith("u") else "int8")
+
+
+def weights(kind, shape, block, tensor_scale=None):
+    dtype, has_zero_points, scale_dtype = kind
+    rng = np.random.default_rng(0)
+    values = from_codes(rng.integers(256, size=shape), dtype)
+    values[np.isnan(values.astype(float))] = 0
+    grid = (*shape[:-2], *(-(-n // size) for n, size in zip(shape[-2:], block, strict=True)))
+    scale = (2.0 ** rng.uniform(-4, 4, grid)).astype(scale_dtype)
+    zero_point = zero_points(rng.integers(16, size=grid), dtype) if has_zero_points else None
+    return Quantized(values, scale, block, zero_point=zero_point, tensor_scale=tensor_scale)
+
+
+def check_both_orders(a, counts, size=1.0):
+    """One program for all the products, because compiling takes most of the time."""
+    cases = [(trans, count) for trans in "NT" for count in counts]
+    xs = [normal(1, (count, a.shape[trans == "N"]), scale=size) for trans, count in cases]
+    program = jax.jit(
+        lambda a, xs: [gemv(a, x, trans=t) for (t, _), x in zip(cases, xs, strict=True)]
+    )
+    value = oracle.exact(a)
+    for (trans, _), x, result in zip(cases, xs, program(a, xs), strict=True):
+        oracle.check_gemv(np.asarray(result), value, x, trans=trans)
+
+
+@pytest.mark.parametrize("width", [256, 8, 1], ids="blocks of {}".format)
+@pytest.mark.parametrize(
+    ("dtype", "has_zero_points"),
+    [
+        *((dtype, each) for dtype in ("int8", "uint8", "int4", "uint4") for each in (False, True)),
+        ("float4_e2m1fn", False),
+    ],
+)
+def test_every_code_is_exact_in_every_place(dtype, has_zero_points, width):
+    rows, columns = np.indices((256, 256))
+    zero_point = zero_points(3 * rows + 2 * columns, dtype)[:, ::width] if has_zero_points else None
+    scale = np.ones((256, 256 // width), "float32")
+    a = Quantized(from_codes(rows + columns, dtype), scale, (1, width), zero_point=zero_point)
+    identity = np.eye(256, dtype="float32")
+    np.testing.assert_array_equal(gemv(a, identity), oracle.exact(a).T)
+    np.testing.assert_array_equal(gemv(a, identity, trans="T"), oracle.exact(a))
+
+
+@pytest.mark.parametrize("scale_dtype", ["float8_e8m0fnu", "float8_e4m3fn"])
+def test_every_scale_of_one_byte(scale_dtype):
+    scale = from_codes(np.arange(256), scale_dtype)
+    a = Quantized(np.ones((256, 8), "float4_e2m1fn"), scale, "row")
+    np.testing.assert_array_equal(gemv(a, np.eye(8, dtype="f")[3]), scale.astype(float))
+
+
+@each_format
+@pytest.mark.parametrize(
+    ("shape", "block"),
+    [
+        ((13, 8), (13, 8)),
+        ((133, 584), (1, 584)),
+        ((133, 584), (133, 1)),
+        ((131, 1160), (2, 384)),
+        ((70, 4360), (1, 128)),
+        ((261, 200), (1, 32)),
+        ((9, 1096), (3, 16)),
+        ((35, 328), (1, 24)),
+        ((35, 304), (5, 100)),
+        ((401, 72), (64, 1)),
+        ((401, 136), (33, 7)),
+        ((7, 1000), (2, 300)),
+    ],
+    ids=str,
+)
+def test_blocks_and_the_edges_of_tiles(kind, shape, block):
+    check_both_orders(weights(kind, shape, block), counts=[1, 2, 15])
+
+
+@each_format
+def test_each_part_of_a_stack_is_picked(kind):
+    stack = weights(kind, (3, 21, 72), (2, 16), tensor_scale=normal(3, (3, 21, 1)))
+    index = np.array([2, 0, -2])
+    for trans, x in (("N", normal(1, (3, 72), "bfloat16")), ("T", normal(1, (3, 21), "float16"))):
+        result = np.asarray(gemv(stack, x, index=index, trans=trans))
+        oracle.check_gemv(result, oracle.exact(stack)[index], x, trans=trans)
+
+
+@pytest.mark.parametrize("kind", FORMATS[:-1], ids=str)
+@pytest.mark.parametrize("block", [(1, 128), (1, 16), (40, 3)], ids=str)
+def test_sums_that_overflow_before_their_scales(kind, block):
+    check_both_orders(weights(kind, (40, 136), block, tensor_scale=1e-8), counts=[2], size=3e37)
+
+
+@pytest.mark.parametrize("width", [128, 32, 5])
+def test_a_nan_scale_spoils_only_the_sums_that_its_block_is_in(width):
+    scale = np.ones((9, -(-264 // width)), "bfloat16")
+    scale[8, 1] = scale[3, -1] = np.nan
+    check_both_orders(Quantized(np.ones((9, 264), "int4"), scale, (1, width)), counts=[1, 3])
+
+
+@pytest.mark.parametrize("shape", [(4, 140000), (140000, 8)], ids=str)
+@pytest.mark.parametrize("width", [2**20, 128, 32])
+def test_long_sums_of_one_value(shape, width):
+    scale = np.full((shape[0], -(-shape[1] // width)), 1.1, "float32")
+    a, trans = Quantized(np.full(shape, 7, "int4"), scale, (1, width)), "NT"[shape[1] == 8]
+    for count in (1, 3):
+        x = np.full((count, 140000), 1.1, "float32")
+        oracle.check_gemv(np.asarray(gemv(a, x, trans=trans)), a, x, trans=trans)
+
+
+@pytest.mark.parametrize("recipe", [jaxops.Int4(), jaxops.Nvfp4()], ids=str)
+def test_a_stack_and_its_scales_are_read_as_stored(recipe):
+    stack = jax.eval_shape(lambda: jaxops.quantize(jnp.ones((64, 256, 1024)), recipe))
+    program = jax.jit(lambda stack, x, index: gemv(stack, x, index=index))
+    memory = program.lower(stack, jnp.ones(1024), 3).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2**14
