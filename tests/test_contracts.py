@@ -151,6 +151,15 @@ def test_long_sums_of_one_value_meet_the_bound(run, terms, vectors, trans):
     oracle.check_within(result, expected, oracle.SUM_BOUND * expected)
 
 
+@pytest.mark.parametrize("trans", "NT")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_many_16_bit_vectors_with_a_float32_result_meet_the_bound(dtype, trans):
+    # Terms of one sign make the tensor cores' truncation add up.
+    a, x = abs(normal(0, (64, 8192), dtype)), abs(normal(1, (40, 8192), dtype))
+    result = jaxops.gemv(a if trans == "N" else a.T, x, trans=trans, out_dtype="float32")
+    oracle.check_gemv(np.asarray(result), a, x)
+
+
 @pytest.mark.parametrize(
     ("dtype", "tiny"),
     [("float32", 1e-40), ("bfloat16", 1e-39), ("complex64", 1e-40j), ("float64", 1e-310)],

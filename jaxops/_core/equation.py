@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
@@ -77,9 +78,15 @@ class Equation:
 
     @functools.cached_property
     def _shapes(self) -> list[jax.ShapeDtypeStruct]:
-        with jax.sharding.use_abstract_mesh(explicit.NO_MESH):
+        with jax.sharding.use_abstract_mesh(explicit.NO_MESH), jax.enable_x64(self._needs_x64):
             untyped = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.avals]
             return jax.make_jaxpr(self._reference)(*untyped).out_avals
+
+    @property
+    def _needs_x64(self) -> bool:
+        """The program may have been traced with x64 on, and be lowered with it off."""
+        is_wide = (aval.dtype.itemsize == 8 and aval.dtype != jnp.complex64 for aval in self.avals)
+        return jax.config.jax_enable_x64 or any(is_wide)
 
     @property
     def _gathered(self) -> Collection[Hashable]:
@@ -124,7 +131,7 @@ class Equation:
         if implementation != "xla":
             reason += f", on each shard that XLA makes; to export it, {automatic.REMEDY}"
         self._record(operands, Choice(implementation, reason))
-        chip, has_x64 = target_chip(), jax.config.jax_enable_x64
+        chip, has_x64 = target_chip(), self._needs_x64
 
         def on_shard(arrays: Sequence[jax.Array], shard: Shard) -> Any:
             # XLA calls this later, and may do so on another thread.

@@ -340,6 +340,22 @@ def test_allclose_reduces_one_flag(place):
         assert set(collectives) == {"all-reduce"}
 
 
+@pytest.mark.filterwarnings("error")
+def test_allclose_keeps_numpys_float64_under_jit(place):
+    x, exact = place(X, "i"), oracle.exact(X)
+    assert jax.jit(lambda x: jaxops.allclose(x, exact, 0, 0))(x)
+    assert not jax.jit(lambda x: jaxops.allclose(x, exact * (1 + 1e-12), 0, 0))(x)
+
+
+def test_a_weight_whose_gradient_is_to_stay_unreduced():
+    x = placer(AxisType.Explicit)(X, "i")
+    with jax.set_mesh(x.sharding.mesh):
+        weight = jax.device_put(WEIGHT, P(reduced={"i"}))
+        _, dweight, _ = jax.jit(gradients)(x, weight, x)
+        assert dweight.sharding.spec.unreduced == {"i"}
+        oracle.check_rms_norm_gradients(X, WEIGHT, X, dweight=np.asarray(jax.reshard(dweight, P())))
+
+
 def check_in_one_of_two_processes(kind):
     mesh = jax.make_mesh((jax.device_count(),), ("i",), (kind,))
 

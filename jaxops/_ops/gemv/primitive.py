@@ -91,8 +91,9 @@ def _transpose(
             jnp.iscomplexobj(cotangent) == jnp.issubdtype(x.aval.dtype, jnp.complexfloating)
         )
         flipped = dataclasses.replace(
-            options, transpose=not options.transpose, out_dtype=x.aval.dtype if finished else wide
+            options, transpose=not options.transpose, out_dtype=x.aval.dtype
         )
+        flipped = flipped if finished else flipped.unrounded(wide)
         (product,) = gemv_p(
             operands._replace(x=cotangent, y=None, beta=None), flipped, implementation
         )

@@ -48,7 +48,7 @@ def on_shard(
         is_here = (index >= 0) & (index < a.shape[options.stack_axis])
         alpha = jnp.where(is_here, jnp.ones((), wide) if alpha is None else alpha, 0)
     partial = operands._replace(y=None, alpha=alpha, beta=None, index=index)
-    (product,) = run(partial, dataclasses.replace(options, out_dtype=wide))
+    (product,) = run(partial, options.unrounded(wide))
     y, beta = jax.tree.map(lambda each: widen(each, wide), (y, beta))
     total = shard.sum(product, ["terms", "stack"])
     return [math.combine(total, y, None, beta).astype(options.out_dtype)]

@@ -50,6 +50,13 @@ class Options:
     """What scales are, if they are bytes."""
     stack_axis: int | None = None
     """The axis of `a`, negative, along which `index` picks. In vectors it has size 1."""
+    rounded_to: DType | None = None
+    """If a sum of such results is still to come, the dtype that it will have."""
+
+    def unrounded(self, wide: DType) -> "Options":
+        return dataclasses.replace(
+            self, out_dtype=wide, rounded_to=self.rounded_to or self.out_dtype
+        )
 
     @property
     def per_word(self) -> int:

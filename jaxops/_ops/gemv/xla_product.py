@@ -21,6 +21,8 @@ from jaxops._ops.gemv.signature import MOST_VECTORS, Operands, Options
 # up the error bound, so longer sums are cut into chunks of half as many.
 _LONGEST_CHAIN = 256
 _CHUNK_TERMS = 128
+# The tensor cores take 16 terms in each link of a chain, but truncate where others round.
+_TENSOR_CORE_CHUNK_TERMS = 512
 # The sums of the chunks are added up in a tree with this many branches.
 _BRANCHES = 16
 
@@ -33,7 +35,11 @@ def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
         functools.partial(_product, options=options, dtype=dtype, on_cpu=each)
         for each in (True, False)
     )
-    return lax.platform_dependent(operands, cpu=on_cpu, default=elsewhere)
+    # Batch axes of size 1 can keep XLA's CPU backend from its fast routines.
+    arrays = jax.tree.leaves(operands)
+    ones = [at for at in range(operands.x.ndim - 1) if all(each.shape[at] == 1 for each in arrays)]
+    squeezed = jax.tree.map(lambda each: each.squeeze(ones), operands)
+    return jnp.expand_dims(lax.platform_dependent(squeezed, cpu=on_cpu, default=elsewhere), ones)
 
 
 def _product(operands: Operands, options: Options, dtype: DType, on_cpu: bool) -> jax.Array:
@@ -43,34 +49,39 @@ def _product(operands: Operands, options: Options, dtype: DType, on_cpu: bool) -
     if not is_static(a.shape[-2:]) or a.size == 0:
         return _dot(_matrix(operands, options, dtype), x, options, dtype)
     # A 16-bit result hides the chains' error, and so does arithmetic in float64.
-    is_single = jnp.finfo(options.out_dtype).bits == jnp.finfo(dtype).bits == 32
-    needs_chunks = is_single and terms > _LONGEST_CHAIN
+    is_single = (
+        jnp.finfo(options.rounded_to or options.out_dtype).bits == jnp.finfo(dtype).bits == 32
+    )
     # XLA has no dot of other dtypes, and would first widen the matrix in memory.
     has_dot = a.dtype == dtype or (a.dtype == x.dtype and not (on_cpu and a.dtype == jnp.float16))
+    chunk = (
+        _TENSOR_CORE_CHUNK_TERMS if has_dot and a.dtype != dtype and not on_cpu else _CHUNK_TERMS
+    )
+    needs_chunks = is_single and terms > max(_LONGEST_CHAIN, chunk)
     is_few = is_at_most(vectors, MOST_VECTORS)
 
-    multiply: _Multiply = _dot
-    if is_few and (not has_dot or (vectors == 1 and a.dtype != dtype and not on_cpu)):
+    dot = _two_row_dot if on_cpu and vectors == 1 and dtype == jnp.float32 else _dot
+    multiply = dot
+    if on_cpu:
+        sums_faster = a.dtype == dtype == jnp.float32
+    else:
+        sums_faster = not has_dot or (vectors == 1 and a.dtype != dtype)
+    if is_few and sums_faster:
         multiply = _multiply_and_sum
         # A GPU's threads share each such sum, which keeps its chains short.
         needs_chunks &= on_cpu
-    elif is_few and needs_chunks and on_cpu and not options.transpose:
-        multiply = _multiply_and_sum
-    elif on_cpu and vectors == 1 and a.dtype == jnp.bfloat16:
-        multiply = _two_row_dot
 
-    widens = not has_dot and (multiply is _dot or on_cpu)
-    if widens and not is_at_most(a.size * options.per_word, STEP_ELEMENTS):
+    if not has_dot and multiply is dot and not is_at_most(a.size * options.per_word, STEP_ELEMENTS):
         outputs = shape[-1 if options.transpose else -2]
         size = max(_CHUNK_TERMS, floor_power_of_two(STEP_ELEMENTS // outputs))
-        return _in_steps(operands, options, dtype, _CHUNK_TERMS if needs_chunks else size)
+        return _in_steps(dot, operands, options, dtype, _CHUNK_TERMS if needs_chunks else size)
     if not needs_chunks:
         return multiply(_matrix(operands, options, dtype), x, options, dtype)
     # With more vectors than this, the chunks' sums would outgrow the matrix. On a CPU, XLA would
-    # transpose the matrix for a dot of chunks along its rows.
-    if not is_at_most(vectors, _CHUNK_TERMS) or (on_cpu and not is_few and not options.transpose):
-        return _in_steps(operands, options, dtype, _CHUNK_TERMS)
-    return _in_chunks(multiply, _matrix(operands, options, dtype), x, options, dtype)
+    # transpose the matrix for a dot that has the chunks as a batch.
+    if not is_at_most(vectors, chunk) or (on_cpu and multiply is dot):
+        return _in_steps(dot, operands, options, dtype, chunk)
+    return _in_chunks(multiply, _matrix(operands, options, dtype), x, options, dtype, chunk)
 
 
 def _matrix(operands: Operands, options: Options, dtype: DType) -> jax.Array:
@@ -102,23 +113,30 @@ def _dot(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax.Arra
 
 
 def _two_row_dot(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax.Array:
-    """On a CPU, only a product with several rows gets XLA's fast bfloat16 routine."""
+    """On a CPU, only a product with several rows gets XLA's fast routines."""
     return _dot(a[None], jnp.stack([x, jnp.zeros_like(x)]), options, dtype)[0]
 
 
 def _in_chunks(
-    multiply: _Multiply, a: jax.Array, x: jax.Array, options: Options, dtype: DType
+    multiply: _Multiply, a: jax.Array, x: jax.Array, options: Options, dtype: DType, most: int
 ) -> jax.Array:
     """Makes the chunks a batch axis. Chunks that divide the terms spare a padded copy."""
     terms = x.shape[-1]
-    sizes = range(_CHUNK_TERMS, _CHUNK_TERMS // 8, -1)
-    size = next((size for size in sizes if terms % size == 0), _CHUNK_TERMS)
-    a = _cut(a, -2, size) if options.transpose else _cut(a, -1, size).swapaxes(-2, -3)
-    sums = multiply(a, _cut(x, -1, size), options, dtype)
-    while sums.shape[-2] > 1:
+    sizes = range(most, most // 8, -1)
+    size = next((size for size in sizes if terms % size == 0), most)
+    a, x = _cut(a, -2 if options.transpose else -1, size), _cut(x, -1, size)
+    axis = -2
+    if options.transpose:
+        sums = multiply(a, x, options, dtype)
+    elif multiply is _dot:
+        sums = multiply(a.swapaxes(-2, -3), x, options, dtype)
+    else:
+        sums, axis = jnp.sum(widen(a, dtype) * widen(x, dtype)[..., None, :, :], -1), -1
+    while sums.shape[axis] > 1:
         # XLA would join sums that follow each other into one chain again.
-        sums = _cut(lax.optimization_barrier(sums), -2, min(sums.shape[-2], 2 * _BRANCHES)).sum(-2)
-    return sums[..., 0, :]
+        branches = min(sums.shape[axis], 2 * _BRANCHES)
+        sums = _cut(lax.optimization_barrier(sums), axis, branches).sum(axis)
+    return sums.squeeze(axis)
 
 
 def _cut(array: jax.Array, axis: int, size: int) -> jax.Array:
@@ -131,7 +149,9 @@ def _cut(array: jax.Array, axis: int, size: int) -> jax.Array:
     return jnp.pad(array, padding).reshape(shape)
 
 
-def _in_steps(operands: Operands, options: Options, dtype: DType, size: int) -> jax.Array:
+def _in_steps(
+    dot: _Multiply, operands: Operands, options: Options, dtype: DType, size: int
+) -> jax.Array:
     """A loop that multiplies `size` terms at a time."""
     axis = -2 if options.transpose else -1
     sizes = blocks.block_sizes(options.block, options.matrix_shape(operands.a))
@@ -150,7 +170,7 @@ def _in_steps(operands: Operands, options: Options, dtype: DType, size: int) -> 
         x = lax.dynamic_slice_in_dim(operands.x, start, length, -1)
         part = Operands(a, x, scale=scale, zero_point=zero_point, tensor_scale=tensor_scale)
         own = dataclasses.replace(options, block=(own_sizes[0], own_sizes[1]))
-        return _dot(_matrix(part, own, dtype), x, own, dtype)
+        return dot(_matrix(part, own, dtype), x, own, dtype)
 
     sums = [_add_up(step, 0, steps)] if steps else []
     return functools.reduce(jnp.add, sums + ([step(steps, rest)] if rest else []))
