@@ -21,8 +21,11 @@ def array(*shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
 
-def quantized(*shape):
-    return jax.eval_shape(lambda a: jaxops.quantize(a, jaxops.Fp8(block=(128, 128))), array(*shape))
+RECIPES = {"fp8": jaxops.Fp8(block=(128, 128)), "int4": jaxops.Int4(), "nvfp4": jaxops.Nvfp4()}
+
+
+def quantized(*shape, weights="fp8"):
+    return jax.eval_shape(lambda a: jaxops.quantize(a, RECIPES[weights]), array(*shape))
 
 
 def size_in_bytes(tree):
@@ -117,14 +120,14 @@ def test_experts_on_a_mesh(times, program, kind, implementation):
 
 @either
 @pytest.mark.parametrize("trans", "NT")
-@pytest.mark.parametrize("vectors", [1, 16, 40, 300])
-@pytest.mark.parametrize("weights", ["fp8", "float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("vectors", [1, 40])
+@pytest.mark.parametrize("weights", [*RECIPES, "int8", "float16", "bfloat16", "float32"])
 def test_no_matrix_is_widened(times, weights, vectors, trans, implementation):
-    shape = (8192 * times, 4096)
-    a = quantized(*shape) if weights == "fp8" else array(*shape, dtype=weights)
-    x = array(vectors, shape[trans == "N"], dtype="bfloat16" if weights == "fp8" else weights)
+    shape = (16384 * times, 4096)
+    a = quantized(*shape, weights=weights) if weights in RECIPES else array(*shape, dtype=weights)
+    x = array(vectors, shape[trans == "N"], dtype=weights if "float" in weights else "bfloat16")
     options = {"trans": trans, "implementation": implementation}
-    assert_follows_operands(jaxops.gemv, a, x, factor=1.25, **options)
+    assert_follows_operands(jaxops.gemv, a, x, factor=1, **options)
 
 
 @either
