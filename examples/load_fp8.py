@@ -25,7 +25,7 @@ def main(_: list[str]) -> None:
             ramp = jnp.linspace(0, 1, 200 * 256).reshape(200, 256)
             small = jaxops.quantize(ramp, jaxops.Fp8(block=(128, 128)))
             jaxops.save_safetensors(path, {_TENSOR.value: small})
-        matrix = jaxops.load_safetensors(path).get(_TENSOR.value)
+        matrix = jaxops.load_safetensors(path, prefix=_TENSOR.value).get(_TENSOR.value)
     if not isinstance(matrix, jaxops.Quantized):
         raise app.UsageError(f"The checkpoint has no quantised {_TENSOR.value}.")
     print(f"{matrix.dtype} {matrix.shape}, with {matrix.scale.shape} scales")

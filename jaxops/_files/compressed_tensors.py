@@ -76,6 +76,8 @@ def _block(weights: Settings) -> Block:
     }
     strategy = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
     require({"strategy": strategy}, "strategy", *known)
+    if strategy.endswith("group") and not isinstance(size, int):
+        raise ValueError(f"The group_size {size!r} must be an integer.")
     return blocks.check_block(known[strategy])
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.dtypes import FP8S
@@ -21,11 +20,15 @@ from jaxops._files.shards import Stored, open_shards
 _BYTE_CODES = (np.int8, np.uint8, *FP8S)
 
 
-def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Any]:
+def load_safetensors(path: str | os.PathLike[str], *, prefix: str = "") -> dict[str, Any]:
     """Reads a safetensors file, or a model's folder with its shards.
 
     The config.json in the folder, or beside the file, names the scheme: compressed-tensors, AWQ,
     GPTQ, ModelOpt, fp8 or gpt-oss's MXFP4. A file from `save_safetensors` describes itself.
+
+    Args:
+      path: The file or the folder.
+      prefix: Reads only the tensors whose names in the result start with this.
 
     Returns:
       The tensors by name. Each quantised layer is one `Quantized` of shape `(..., out, in)`, under
@@ -46,27 +49,29 @@ def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Any]:
                 continue
             with _blame(path):
                 records = native.records(shard.metadata)
-            for name, record in records.items():
+            for name, record in _select(records, prefix).items():
                 with _blame(f"{name} in {path}"):
                     loaded[name] = _settled(native.read(Layer(name, shard.tensors), record))
-            loaded |= {name: _plain(stored) for name, stored in shard.tensors.items()}
+            loaded |= {name: _plain(each) for name, each in _select(shard.tensors, prefix).items()}
         if unread:
-            loaded |= _read_published(path, unread)
+            loaded |= _read_published(path, unread, prefix)
     return dict(sorted(loaded.items()))
 
 
-def _read_published(path: pathlib.Path, unread: dict[str, Stored]) -> dict[str, Any]:
+def _read_published(path: pathlib.Path, unread: dict[str, Stored], prefix: str) -> dict[str, Any]:
     with _blame(path):
         settings = read_settings(path if path.is_dir() else path.parent)
         layers = _find_layers(settings, unread)
     loaded: dict[str, Any] = {}
     for stem, layout in layers:
-        name = stem + layout.weight
+        if not (name := stem + layout.weight).startswith(prefix):
+            continue
         with _blame(f"{name} in {path}"):
             quantized = _settled(layout.read(Layer(stem, unread), settings))
             if name in unread or name in loaded:
                 raise ValueError("The layer is stored twice, in different forms.")
         loaded[name] = quantized
+    unread = _select(unread, prefix)
     for name, stored in unread.items():
         # Some older models keep their attention mask as bytes, under the name "bias".
         if settings and _holds_codes(stored, _BYTE_CODES) and not name.endswith("bias"):
@@ -108,6 +113,10 @@ def _find_layers(settings: Settings, tensors: dict[str, Stored]) -> list[tuple[s
     return layers
 
 
+def _select[T](named: dict[str, T], prefix: str) -> dict[str, T]:
+    return {name: each for name, each in named.items() if name.startswith(prefix)}
+
+
 def _holds_codes(stored: Stored | None, dtypes: tuple[Any, ...]) -> bool:
     return stored is not None and stored.dtype in dtypes and len(stored.shape) > 1
 
@@ -116,7 +125,7 @@ def _plain(stored: Stored) -> jax.Array | np.ndarray:
     array = stored.read()
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         return array
-    return _settled(jnp.asarray(array))
+    return _settled(jax.device_put(array))
 
 
 def _settled[T: (jax.Array, Quantized)](value: T) -> T:

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxops._core.dtypes import DType
 from jaxops._core.shapes import Shape
+from jaxops._files.buffers import aligned_empty
 
 DTYPES = {
     "BOOL": np.dtype(bool),
@@ -45,7 +46,7 @@ class Stored(NamedTuple):
 
     def read(self) -> np.ndarray:
         # The library reads no fp8 into NumPy, and its memory map would count as memory in use.
-        octets = np.empty(self.nbytes, np.uint8)
+        octets = aligned_empty((self.nbytes,), np.dtype(np.uint8))
         self.file.seek(self.offset)
         if self.file.readinto(octets) != self.nbytes:  # type: ignore[attr-defined]
             raise ValueError(f"{self.file.name} was cut short while it was being read.")

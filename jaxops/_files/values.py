@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -15,6 +16,7 @@ from jaxops._core.formats import FORMATS
 from jaxops._core.quantized import Quantized, assemble, with_column_order
 from jaxops._core.shapes import Shape, ceil_div
 from jaxops._files import bits
+from jaxops._files.buffers import aligned_empty
 
 # A whole four-bit matrix, unpacked and packed again, would take seven times its size.
 _SLAB_BYTES = 2**18
@@ -66,13 +68,8 @@ def build(
 ) -> Quantized:
     """As the constructor of `Quantized`, which would need all the values at once."""
     weights, shape = FORMATS[values.dtype], values.shape
-    *leading, width = blocks.as_matrix_shape(shape)
-    words = np.empty((math.prod(leading), ceil_div(width, weights.per_word)), weights.storage_dtype)
-    _fill(words, values.map(lambda slab: weights.pack(weights.to_codes(slab.view(values.dtype)))))
     grid, scale_dtype = storage.fit_scale(scale, block, shape, weights)
-    leaves = storage.Leaves(
-        jnp.asarray(words.reshape(shape and (*shape[:-1], words.shape[1]))), grid
-    )
+    leaves = storage.Leaves(jax.device_put(_repack(values)), grid)
     if zero_point is not None:
         zeros = storage.fit_zero_point(zero_point, grid, block, shape, weights)
         leaves = leaves._replace(zero_point=zeros)
@@ -81,13 +78,16 @@ def build(
     return assemble(leaves, values.dtype, scale_dtype, block, shape)
 
 
-def _fill(words: np.ndarray, values: Values) -> None:
-    start = 0
+def _repack(values: Values) -> np.ndarray:
+    weights, (*leading, width) = FORMATS[values.dtype], blocks.as_matrix_shape(values.shape)
+    rows, length, done = math.prod(leading), ceil_div(width, weights.per_word), 0
+    words = aligned_empty((rows, length), weights.storage_dtype)
     for slab in values.slabs:
-        words[start : start + len(slab)] = slab
-        start += len(slab)
-    if start != len(words):
-        raise ValueError(f"Values of shape {values.shape} have {len(words)} rows, and not {start}.")
+        words[done : done + len(slab)] = weights.pack(weights.to_codes(slab.view(values.dtype)))
+        done += len(slab)
+    if done != rows:
+        raise ValueError(f"Values of shape {values.shape} have {rows} rows, and not {done}.")
+    return words.reshape((*values.shape[:-1], length) if values.shape else ())
 
 
 def build_by_index(

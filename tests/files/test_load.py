@@ -61,6 +61,16 @@ def test_a_weight_and_its_scale_in_different_shards(settings, index, tmp_path):
     assert gemv(loaded["a.weight"], jnp.ones(384)).tolist() == [768] * 128 + [1920] * 72
 
 
+def test_a_prefix_reads_one_layer_of_a_shard_that_cuts_another(tmp_path):
+    values, scale = fp8_shards()
+    write(tmp_path, FP8, values | scale | {"cut": values["weight"]}, {"cut_scale_inv": full((), 2)})
+    shard = tmp_path / "model-00001-of-00002.safetensors"
+    with pytest.raises(ValueError, match=r"a\.cut .* pass the folder"):
+        load_safetensors(shard)
+    assert load_safetensors(shard, prefix="a.weight")["a.weight"].scale.shape == (2, 3)
+    assert list(load_safetensors(tmp_path, prefix="a.cut")) == ["a.cut"]
+
+
 def test_awqs_word(tmp_path):
     tensors = {"qweight": words((1, 1), 0x75316420), "qzeros": words((1, 1), 0)}
     a = weight(tmp_path, {"quant_method": "awq"}, tensors | {"scales": full((1, 8), 1, "float16")})

@@ -158,6 +158,7 @@ def group(**weights):
         ("ct-w4a16", group(num_bits=3), "num_bits 3"),
         ("ct-w4a16", group(num_bits=8), "config_groups"),
         ("ct-w4a16", group(group_size=16), "config_groups"),
+        ("ct-w4a16", group(group_size="32"), "group_size '32'"),
         ("ct-w4a16", group(symmetric=False), r"proj\.weight_zero_point is missing"),
         ("modelopt-nvfp4", {"quant_algo": "W4A16_AWQ"}, "quant_algo 'W4A16_AWQ'"),
         ("modelopt-nvfp4", {"quantized_layers": {"a": {"quant_algo": "IQ1_S"}}}, "IQ1_S"),

@@ -75,6 +75,7 @@ def test_plain_arrays(path):
         fp8=jnp.asarray(codes(256, "float8_e4m3fn")),
         qweight=full((2, 2), 1, "int32"),
     )
+    assert list(load_safetensors(path, prefix="wi")) == ["wide"]
     save_safetensors(path, {"big-endian": matrix.astype(">f4")})
     assert_same_bits(load_safetensors(path.parent)["big-endian"], matrix)
 
