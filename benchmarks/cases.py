@@ -12,6 +12,17 @@ from jax.typing import DTypeLike
 
 import jaxops
 from benchmarks.shapes import parse_shape
+from jaxops._core.recipes import Recipe
+
+# By the dtype of the values. The unsigned ones have zero points.
+_RECIPES: dict[str, Recipe] = {
+    "int8": jaxops.Int8(),
+    "uint8": jaxops.Int8(symmetric=False),
+    "int4": jaxops.Int4(symmetric=True),
+    "uint4": jaxops.Int4(),
+    "mxfp4": jaxops.Mxfp4(),
+    "nvfp4": jaxops.Nvfp4(),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,14 +85,19 @@ def with_numpy(fn: Callable[..., Any]) -> Contender:
     )
 
 
-def parse_recipe(text: str) -> jaxops.Fp8:
-    """Reads `e4m3fn:row`, `e5m2:128x128` or `e4m3fn:1x32:e8m0`."""
-    dtype, block, *scale = text.split(":")
-    return jaxops.Fp8(
-        f"float8_{dtype}",
-        parse_shape(block) if block[0].isdigit() else block,  # type: ignore[arg-type]
-        "float8_e8m0fnu" if scale else "float32",
-    )
+def parse_recipe(text: str) -> Recipe:
+    """Reads a format and an optional block, such as `uint4:1x32`, `nvfp4` or `e4m3fn:1x32:e8m0`."""
+    name, *rest = text.split(":")
+    if name in _RECIPES:
+        recipe = _RECIPES[name]
+    else:
+        recipe = jaxops.Fp8(
+            f"float8_{name}", scale_dtype="float8_e8m0fnu" if rest[1:] else "float32"
+        )
+    if not rest:
+        return recipe
+    block: Any = parse_shape(rest[0]) if rest[0][0].isdigit() else rest[0]
+    return recipe.with_block(block)
 
 
 def random_arrays(

@@ -1,10 +1,11 @@
 """Times gemv, alone or as the steps of a scan over stacked matrices.
 
 python -m benchmarks.gemv --shapes=14336x4096 --vectors=1,8 --trans=N,T
-python -m benchmarks.gemv --shapes=14336x4096 --weights=e4m3fn:128x128
+python -m benchmarks.gemv --shapes=14336x4096 --weights=e4m3fn:128x128,int8,uint4:1x32,nvfp4
 python -m benchmarks.gemv --tables=large,skinny --vectors=1 --trans=N,T
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -28,6 +29,7 @@ from benchmarks.cases import (
     with_torch,
 )
 from jaxops import _peers
+from jaxops._core.recipes import Recipe
 
 _settings = runner.define_shapes(
     "14336x4096 or 3x100x200, as stored", shapes.GEMV_TABLES, "models", shapes.random_gemv_shape
@@ -37,7 +39,8 @@ _TRANS = flags.DEFINE_list("trans", ["N"], "Any of N and T.")
 _WEIGHTS = flags.DEFINE_list(
     "weights",
     ["plain"],
-    "plain, or fp8 recipes such as e4m3fn:row, e5m2:128x128, e4m3fn:1x32:e8m0.",
+    "plain; int8, int4, mxfp4 or nvfp4; uint8 or uint4, which have zero points; or an fp8 dtype. "
+    "A block may follow, as in uint4:1x32, e4m3fn:row, e5m2:128x128 or e4m3fn:1x32:e8m0.",
 )
 _SCAN = flags.DEFINE_integer("scan", 0, "Times a scan over this many square matrices instead.")
 
@@ -50,19 +53,23 @@ def _scan_over_indices(product: Callable[..., jax.Array], stack: Any, x: jax.Arr
     return jax.lax.fori_loop(0, len(stack), lambda index, x: product(stack, x, index=index), x)
 
 
-def _contenders(dtype: str, is_plain: bool, trans: Any, vectors: int) -> Iterator[Contender]:
-    ours = functools.partial(jaxops.gemv, trans=trans, implementation=runner.IMPLEMENTATION.value)
-    plain = _peers.gemv_spellings(quantized=not is_plain, vectors=vectors)
-    for name, product in [
-        ("jaxops", ours),
-        *(("xla", functools.partial(f, trans=trans)) for f in plain),
-    ]:
-        yield with_jax(
+def _contenders(dtype: str, recipe: Recipe | None, trans: Any, vectors: int) -> Iterator[Contender]:
+    def contender(name: str, product: Callable[..., jax.Array]) -> Contender:
+        return with_jax(
             name, functools.partial(_scan_over_slices, product) if _SCAN.value else product
         )
+
+    ours = functools.partial(jaxops.gemv, trans=trans, implementation=runner.IMPLEMENTATION.value)
+    yield contender("jaxops", ours)
+    for spelling in _peers.gemv_spellings(quantized=recipe is not None, vectors=vectors):
+        plain = contender("xla", functools.partial(spelling, trans=trans))
+        yield plain
+        if recipe is not None and recipe.format.per_word > 1:
+            # Plain JAX gets four-bit values in its own dtypes too, besides in our words.
+            yield dataclasses.replace(plain, prepare=lambda a, x: (_peers.unpack(a), x))
     if _SCAN.value:
         yield with_jax("jaxops", functools.partial(_scan_over_indices, ours))
-    if _SCAN.value or not is_plain:
+    if _SCAN.value or recipe is not None:
         return
 
     def as_rows(a: Any, x: Any) -> Any:
@@ -101,7 +108,7 @@ def _case(dtype: str, weights: str, trans: str, vectors: int, text: str) -> Case
         make_arguments,
         bytes_of(jax.eval_shape(make_arguments, jax.random.key(0))),
         steps * jnp.dtype(dtype).itemsize * vectors * math.prod(batch) * outputs,
-        list(_contenders(dtype, recipe is None, trans, vectors)),
+        list(_contenders(dtype, recipe, trans, vectors)),
         steps,
         is_program=bool(_SCAN.value),
     )

@@ -5,17 +5,32 @@ of ten. So a comparison times every spelling, and takes the fastest. Nothing her
 jaxops, and `Quantized.dequantize` is one.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops._core.fp8 import block_sizes
 from jaxops._core.quantized import Quantized
 
-type Matrix = jax.Array | Quantized
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Unpacked:
+    """A quantised matrix as plain JAX would hold it, with its values in their own dtype."""
+
+    values: jax.Array
+    scale: jax.Array
+    zero_point: jax.Array | None
+    tensor_scale: jax.Array | None
+    block: tuple[int, int] = dataclasses.field(metadata={"static": True})
+
+
+type Matrix = jax.Array | Quantized | Unpacked
 
 _wide_einsum = functools.partial(
     jnp.einsum, precision="highest", preferred_element_type=jnp.float32
@@ -71,18 +86,44 @@ def gemv_spellings(*, quantized: bool, vectors: int = 1) -> list[Callable[..., j
     return spellings
 
 
+def unpack(a: Quantized) -> Unpacked:
+    """Call this outside the timed function, so that XLA need not undo jaxops's order of nibbles."""
+    return Unpacked(a.values, a.scale, a.zero_point, a.tensor_scale, block_sizes(a.block, a.shape))
+
+
 def widen(a: Matrix, dtype: Any = jnp.float32) -> jax.Array:
     """The matrix's value."""
-    if not isinstance(a, Quantized):
+    if not isinstance(a, Quantized | Unpacked):
         return a.astype(dtype)
-    rows, columns = block_sizes(a.block, a.shape)
-    height, width = a.shape[-2:]
-    scale = a.scale.astype(jnp.float32)
+    a = _with_one_scale(a)
+    (rows, columns), (height, width) = a.block, a.values.shape[-2:]
     if height % rows or width % columns:
-        scale = scale.repeat(rows, -2).repeat(columns, -1)[..., :height, :width]
-        return (a.values.astype(jnp.float32) * scale).astype(dtype)
+
+        def spread(grid: jax.Array) -> jax.Array:
+            return grid.repeat(rows, -2).repeat(columns, -1)[..., :height, :width]
+
+        values = a.values.astype(jnp.float32)
+        if a.zero_point is not None:
+            values -= spread(a.zero_point.astype(jnp.float32))
+        return (values * spread(a.scale)).astype(dtype)
     # XLA fuses a reshape and a broadcast better than it does a repeat.
-    return (_blocks(a, jnp.float32) * scale[..., None, :, None]).reshape(a.shape).astype(dtype)
+    scaled = _blocks(a, jnp.float32) * a.scale[..., None, :, None]
+    return scaled.reshape(a.values.shape).astype(dtype)
+
+
+def _with_one_scale(a: Quantized | Unpacked) -> Unpacked:
+    """The same matrix, with float32 scales that include the tensor scale."""
+    a = unpack(a) if isinstance(a, Quantized) else a
+    scale, zero_point, block = a.scale.astype(jnp.float32), a.zero_point, list(a.block)
+    if a.tensor_scale is None:
+        return dataclasses.replace(a, scale=scale)
+    for axis in (-2, -1):
+        if (extent := a.tensor_scale.shape[axis]) > 1:
+            own_block = functools.partial(
+                jnp.take, indices=np.arange(extent) // block[axis], axis=axis
+            )
+            (scale, zero_point), block[axis] = jax.tree.map(own_block, (scale, zero_point)), 1
+    return Unpacked(a.values, scale * a.tensor_scale, zero_point, None, (block[0], block[1]))
 
 
 def _dot(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
@@ -114,8 +155,9 @@ def _two_row_dot(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
 
 def _scale_the_vector(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
     """Each block of outputs gets its own scaled copy of the vector, and the matrix is only cast."""
-    if not isinstance(a, Quantized):
+    if not isinstance(a, Quantized | Unpacked):
         return multiply_and_sum(a, x, trans)
+    a = _with_one_scale(a)
     vector, scale = _vector_blocks(a, x, trans)
     scaled = vector[..., None, :, :].astype(jnp.float32) * scale.mT[..., None]
     spelling = f"...{_BLOCK_AXES[trans]},...OKk->...Oo"
@@ -124,13 +166,14 @@ def _scale_the_vector(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
 
 def _scale_the_sums(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
     """A two-row dot for each block of terms, whose results are then scaled and added."""
-    if not isinstance(a, Quantized):
+    if not isinstance(a, Quantized | Unpacked):
         return multiply_and_sum(a, x, trans)
+    a = _with_one_scale(a)
     vector, scale = _vector_blocks(a, x, trans)
     if vector.shape[-1] == 1:
         # With a scale for each term, there would be as many sums as products.
         return _float32_dot(a, x, trans)
-    rows = jnp.stack([vector] * (2 if x.ndim < a.ndim else 1))
+    rows = jnp.stack([vector] * (2 if x.ndim < a.values.ndim else 1))
     sums = _wide_einsum(f"v...Kk,...{_BLOCK_AXES[trans]}->v...KOo", rows, _blocks(a, x.dtype))
     return _unblock(jnp.sum(sums[0] * scale[..., None], -3), a, x, trans)
 
@@ -142,21 +185,23 @@ def _split_axis(array: jax.Array, axis: int, size: int) -> jax.Array:
     return jnp.pad(array, padding).reshape(*array.shape[:axis], -1, size, *array.shape[axis + 1 :])
 
 
-def _blocks(a: Quantized, dtype: Any) -> jax.Array:
-    """The unscaled values as `[..., blocks down, rows, blocks across, columns]`."""
-    rows, columns = block_sizes(a.block, a.shape)
-    return _split_axis(_split_axis(a.values.astype(dtype), -2, rows), -1, columns)
+def _blocks(a: Unpacked, dtype: Any) -> jax.Array:
+    """The values less their zero points, as `[..., blocks down, rows, blocks across, columns]`."""
+    rows, columns = a.block
+    values = _split_axis(_split_axis(a.values.astype(dtype), -2, rows), -1, columns)
+    return (
+        values if a.zero_point is None else values - a.zero_point.astype(dtype)[..., None, :, None]
+    )
 
 
-def _vector_blocks(a: Quantized, x: jax.Array, trans: str) -> tuple[jax.Array, jax.Array]:
+def _vector_blocks(a: Unpacked, x: jax.Array, trans: str) -> tuple[jax.Array, jax.Array]:
     """The vector as `[..., K, k]`, and the scales as `[..., K, O]`."""
-    rows, columns = block_sizes(a.block, a.shape)
-    scale = a.scale.astype(jnp.float32)
+    rows, columns = a.block
     if trans == "N":
-        return _split_axis(x, -1, columns), scale.mT
-    return _split_axis(x, -1, rows), scale
+        return _split_axis(x, -1, columns), a.scale.mT
+    return _split_axis(x, -1, rows), a.scale
 
 
-def _unblock(products: jax.Array, a: Quantized, x: jax.Array, trans: str) -> jax.Array:
-    outputs = a.shape[-2 if trans == "N" else -1]
+def _unblock(products: jax.Array, a: Unpacked, x: jax.Array, trans: str) -> jax.Array:
+    outputs = a.values.shape[-2 if trans == "N" else -1]
     return products.reshape(*products.shape[:-2], -1)[..., :outputs].astype(x.dtype)

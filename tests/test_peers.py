@@ -36,6 +36,21 @@ def test_every_gemv_spelling(shape, block, leading, trans):
         assert not jaxops.explain(program, a, x)
 
 
+@pytest.mark.parametrize("trans", "NT")
+@pytest.mark.parametrize(
+    "recipe", [jaxops.Int4((2, 8)), jaxops.Int4((1, 5)), jaxops.Nvfp4()], ids=str
+)
+def test_every_gemv_spelling_on_plain_jaxs_own_storage(recipe, trans):
+    a, x = jaxops.quantize(normal(0, (12, 20)), recipe), normal(1, 20 if trans == "N" else 12)
+    if a.zero_point is not None:
+        rows = normal(2, (12, 1))
+        a = jaxops.Quantized(a.values, a.scale, a.block, zero_point=a.zero_point, tensor_scale=rows)
+    spellings = _peers.gemv_spellings(quantized=True)
+    program = jax.jit(lambda a, x: [spelling(a, x, trans) for spelling in spellings])
+    for result in program(_peers.unpack(a), x):
+        oracle.check_gemv(np.asarray(result), a, x, trans=trans)
+
+
 @pytest.mark.parametrize("spelling", _peers.ALLCLOSE_SPELLINGS)
 def test_every_allclose_spelling(spelling):
     a = jnp.asarray(normal(0, 50, "bfloat16"))
