@@ -7,20 +7,18 @@
 namespace jaxops {
 namespace {
 
-// Enough to spread the cost of a refill, and few enough to stay in the first-level cache.
-constexpr int64_t kScalesInFill = 256;
-
-// Converts `runs` runs of `count` numbers, each from the next row of the grid, and joins them. It
-// may write up to a vector past their end.
+// Converts `runs` runs of `count` numbers, each from the next row of the grid, times `factor`, and
+// joins them. It may write up to a vector past their end.
 template <Format kFormat>
-void ConvertRuns(const Array& grid, int64_t first, int64_t runs, int64_t count, float* to) {
+void ConvertRuns(const Array& grid, int64_t first, int64_t runs, int64_t count, float factor,
+                 float* to) {
   const RowView<kFormat> from{grid.At(first)};
   const int64_t across = grid.Size(-1), next_fill = runs * across;
   if (count == across) count *= runs, runs = 1;
   for (int64_t run = 0; run < runs; ++run) {
     ForEachVector(0, count, [&](int64_t at, auto lanes) {
       from.Prefetch(next_fill + run * across + at);
-      Write(to + run * count + at, from.Load(run * across + at, lanes));
+      Write(to + run * count + at, from.Load(run * across + at, lanes) * factor);
     });
   }
 }
@@ -36,28 +34,30 @@ auto ConverterOf(Format format) {
 
 }  // namespace
 
-void ScaleCursor::Start(const GemvCall& call, int64_t entry, Range rows, Range columns) {
+void ScaleCursor::Start(const GemvCall& call, int64_t entry, Range rows, Range columns,
+                        float boost) {
   const BlockScales& scales = call.scales;
-  call_ = &call, last_row_ = rows.end - 1, block_rows_ = scales.block_rows;
+  call_ = &call, boost_ = boost, last_row_ = rows.end - 1, block_rows_ = scales.block_rows;
   scale_matrix_ = call.MatrixIndex(scales.grid, entry);
   zero_matrix_ = call.MatrixIndex(call.zero_points.grid, entry);
   first_block_ = columns.begin / scales.block_columns;
   blocks_ = CeilDiv(columns.end, scales.block_columns) - first_block_;
   capacity_ = RoundUp(std::max(blocks_, kScalesInFill), kWidth) + kWidth;
-  buffer_.reset(new Floats[2 * capacity_ / kWidth]);
+  if (blocks_ > kScalesInFill) large_.reset(new Floats[2 * capacity_ / kWidth]);
+  numbers_ = reinterpret_cast<float*>(large_ ? large_.get() : small_);
 }
 
 void ScaleCursor::Fill(int64_t row) {
   const int64_t block_row = row / block_rows_;
   const int64_t runs = Min((capacity_ - kWidth) / blocks_, last_row_ / block_rows_ - block_row + 1);
   block_end_ = (block_row + 1) * block_rows_, at_ = 0, filled_ = runs * blocks_;
-  const auto convert = [&](const Array& grid, int64_t matrix, float* to) {
+  const auto convert = [&](const Array& grid, int64_t matrix, float factor, float* to) {
     const int64_t first = (matrix * grid.Size(-2) + block_row) * grid.Size(-1) + first_block_;
-    ConverterOf(grid.format)(grid, first, runs, blocks_, to);
+    ConverterOf(grid.format)(grid, first, runs, blocks_, factor, to);
   };
-  convert(call_->scales.grid, scale_matrix_, Numbers());
+  convert(call_->scales.grid, scale_matrix_, boost_, numbers_);
   if (call_->zero_points.grid)
-    convert(call_->zero_points.grid, zero_matrix_, Numbers() + capacity_);
+    convert(call_->zero_points.grid, zero_matrix_, 1, numbers_ + capacity_);
 }
 
 std::vector<LaneBlocks> MapLanes(const GemvCall& call, int lane_columns, int step) {

@@ -243,16 +243,15 @@ void TransposeEach(Number* runs, int64_t count) {
   }
 }
 
-// The missing codes are zero.
+// For decoders that do not interleave. The missing codes are zero.
 template <typename Decode>
-JAXOPS_INLINE auto LoadPartOfStep(Decode& decoder, const char* from, int count,
-                                  auto... zero_point) {
+JAXOPS_INLINE auto LoadPartOfStep(Decode& decoder, const char* from, int count) {
   constexpr int kBytes = sizeof(Words);
   const int bytes = Decode::Bytes(count);
   const bool is_long = Decode::Bytes(Decode::kStep) > kBytes && bytes > kBytes;
   const Words padded[2] = {ReadFirst(from, std::min(bytes, kBytes)),
                            is_long ? ReadFirst(from + kBytes, bytes - kBytes) : Words()};
-  return decoder.Load(reinterpret_cast<const char*>(padded), zero_point...);
+  return decoder.Load(reinterpret_cast<const char*>(padded));
 }
 
 }  // namespace jaxops

@@ -8,11 +8,12 @@ namespace {
 
 bool CanShift(const GemvCall& call) {
   const Array& grid = call.scales.grid;
-  const bool splits_lanes = grid && grid.Size(-1) > 1 &&
-                            call.scales.block_columns % ShiftingDecoder::kParts &&
-                            !(call.transpose && grid.Size(-2) == 1);
+  // With several vectors, scales by lane would go on the decoded values, which are too small.
+  const int unit = call.Vectors() == 1 ? ShiftingDecoder::kParts : ShiftingDecoder::kStep;
+  const bool is_scaled = call.transpose ? ScalesRows(call) : grid && !ScalesVectors(call);
+  const bool splits_units = is_scaled && grid.Size(-1) > 1 && call.scales.block_columns % unit;
   const bool is_worth_a_copy = Min(call.Outputs(), call.Terms()) >= ShiftingDecoder::kStep;
-  return call.a.format == Format::kE4M3FN && ShiftingPays() && is_worth_a_copy && !splits_lanes;
+  return call.a.format == Format::kE4M3FN && ShiftingPays() && is_worth_a_copy && !splits_units;
 }
 
 // Fails if a vector overflowed, or if a NaN may have spoiled the sums beside its own.
@@ -26,6 +27,16 @@ bool MultiplyShifted(const Workers& workers, GemvCall call) {
 }
 
 }  // namespace
+
+PaddedRows::PaddedRows(const GemvCall& call, int step) {
+  const int64_t columns = call.a.Size(-1), rows = call.a.Count(call.a.rank - 1);
+  const int64_t row_bytes = RowBytes(call);
+  const int64_t excess = (RoundUp(columns, step) - columns) * RecordOf(call.a.format).bits / 8;
+  const int64_t copied = Min(rows, CeilDiv(excess, row_bytes));
+  first_ = static_cast<const char*>(call.a.data) + (rows - copied) * row_bytes;
+  copy_.resize(copied * row_bytes + excess);
+  std::copy_n(first_, copied * row_bytes, copy_.begin());
+}
 
 bool Matrix::StoreResults(int vector, Range outputs, float* products) const {
   const Epilogue epilogue = call.EpilogueOf(entry, vector);

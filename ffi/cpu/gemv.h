@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "cpu/gemv_method.h"
 #include "cpu/kernels.h"
@@ -14,23 +15,62 @@ namespace jaxops {
 bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts);
 bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts);
 
+// With 512, a large int8 product took 1.4 times as long on a Zen 5 core, and 4,096 gained nothing.
 inline constexpr int64_t kPrefetchBytes = 2048;
+
+// Without a transpose: whether the blocks are so narrow and tall that their scales go on the
+// vectors, once for many rows.
+inline bool ScalesVectors(const GemvCall& call) {
+  constexpr int64_t kRowsOfTallBlock = 32;
+  const BlockScales& scales = call.scales;
+  if (!scales.grid || scales.grid.Size(-1) == 1 || call.zero_points.grid) return false;
+  return scales.block_columns < 2 * kWidth &&
+         (scales.grid.Size(-2) == 1 || scales.block_rows >= kRowsOfTallBlock);
+}
+
+inline bool ScalesEachRow(const BlockScales& scales) {
+  return scales.grid && scales.grid.Size(-2) > 1;
+}
+
+// With a transpose: whether the block scales go on the rows as they are added, and not on the
+// finished sums.
+inline bool ScalesRows(const GemvCall& call) {
+  return ScalesEachRow(call.scales) || call.zero_points.grid;
+}
 
 inline int64_t RowBytes(const GemvCall& call) {
   return call.a.Size(-1) * RecordOf(call.a.format).bits / 8;
 }
 
+// Decoders that interleave read whole steps, and so past the end of a ragged row. What they find
+// there meets zeros or is dropped. The rows from which they would leave the buffer are copied.
+class PaddedRows {
+ public:
+  // Makes it safe to read each row as if its width were a multiple of `step`.
+  PaddedRows(const GemvCall& call, int step);
+
+  const char* Safe(const char* row) const {
+    return row < first_ ? row : copy_.data() + (row - first_);
+  }
+
+ private:
+  const char* first_;
+  std::vector<char> copy_;
+};
+
 // One entry of the batch.
 struct Matrix {
   const GemvCall& call;
+  const PaddedRows& padded;
   int64_t entry, columns, row_bytes, scale_matrix, tensor_matrix;
   const char* a;
   const float* x;
   // Whether `x` was prepared for the `ShiftingDecoder`, and so is not the caller's.
   bool shifts;
 
-  Matrix(const GemvCall& call, int64_t entry, bool shifts)
+  Matrix(const GemvCall& call, const PaddedRows& padded, int64_t entry, bool shifts)
       : call(call),
+        padded(padded),
         entry(entry),
         columns(call.a.Size(-1)),
         row_bytes(RowBytes(call)),
@@ -41,7 +81,7 @@ struct Matrix {
         x(static_cast<const float*>(call.x.Row(call.result, entry * call.Vectors()))),
         shifts(shifts) {}
 
-  const char* Row(int64_t row) const { return a + row * row_bytes; }
+  const char* Row(int64_t row) const { return padded.Safe(a + row * row_bytes); }
 
   float TensorScale(int64_t row) const {
     const Array& grid = call.tensor_scales.grid;

@@ -14,44 +14,55 @@ constexpr int64_t kChainSteps = 32;
 constexpr int64_t kChainRows = kChainSteps * kRows;
 // A panel's sums fill half of a first-level cache.
 constexpr int64_t kPanelSums = 4096;
+// Every decoder's step divides this.
+constexpr int kLongestStep = 128;
 constexpr int64_t kTargetTasks = 32;
 
-bool ScalesEachRow(const BlockScales& scales) { return scales.grid && scales.grid.Size(-2) > 1; }
+// What a vector multiplies the rows of a chain's steps by.
+using Terms = float[kRows][kChainSteps];
 
-// Whether the block scales go on the rows as they are added, and not on the finished sums.
-bool ScalesRows(const GemvCall& call) {
-  return ScalesEachRow(call.scales) || call.zero_points.grid;
-}
-
-// The rows that are added at once. They start at the panel's first column.
+// The rows that are added at once, from the panel's first column on.
 struct Rows {
   const char* codes[kRows];
   RowScales scales[kRows];
 };
 
-// Adds `rows[r][column] * factors[vector][r]` to `sums[vector * stride + column]`. The columns
-// count from `origin`, where the panel starts.
+// The float32 sums of a panel, as `sums[vector * stride + column]`. The columns are in the
+// decoder's order, and the stride is whole steps.
+struct Panel {
+  Range columns;
+  float* sums;
+  int64_t stride;
+  int vectors;
+  // The width of the blocks if the inner loops apply their scales, or 0.
+  int64_t block;
+  int64_t first_block;
+  int64_t prefetch_bytes;
+};
+
+// Adds `rows[r][column] * x[vector][r][step]` to the sums of some of a panel's columns.
 template <typename Method, int kKnownVectors>
-JAXOPS_INLINE void AddRows(const Method& method, typename Method::Decode& decoder, const Rows& rows,
-                           const float (*factors)[kRows], int given_vectors, int64_t origin,
-                           Range columns, int64_t ahead, float* __restrict sums, int64_t stride) {
+JAXOPS_INLINE void AddRun(const Method& method, typename Method::Decode& decoder, const Rows& rows,
+                          const Terms* x, int64_t step, const Panel& panel, Range columns,
+                          float* __restrict sums) {
   using Decode = Method::Decode;
   // With one vector, it is cheaper to scale its factor than every part of a step.
   constexpr bool kScalesFactors = Method::kScalesSteps && kKnownVectors == 1;
-  const int vectors = kKnownVectors ? kKnownVectors : given_vectors;
+  const int vectors = kKnownVectors ? kKnownVectors : panel.vectors;
+  const int64_t origin = panel.columns.begin, stride = panel.stride;
   const auto add = [&](int64_t at, auto load, auto keep) JAXOPS_INLINE_LAMBDA {
     const auto step_of = [&](int r) JAXOPS_INLINE_LAMBDA {
       const char* const from = rows.codes[r] + Decode::Bytes(at);
       return method.Step([&](auto... zero_point)
                              JAXOPS_INLINE_LAMBDA { return load(from, zero_point...); },
-                         rows.scales[r], origin + at);
+                         rows.scales[r], origin + at, panel.first_block);
     };
     decltype(step_of(0)) steps[kRows];
     Floats scales[kRows];
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
       steps[r] = step_of(r);
-      scales[r] = method.StepScales(rows.scales[r], origin + at);
+      scales[r] = method.StepScales(rows.scales[r], origin + at, panel.first_block);
     }
 #pragma GCC unroll 4
     for (int pair = 0; pair < Decode::kParts; pair += 2) {
@@ -62,9 +73,10 @@ JAXOPS_INLINE void AddRows(const Method& method, typename Method::Decode& decode
         if (Method::kScalesSteps && !kScalesFactors)
           values[r][0] *= scales[r], values[r][1] *= scales[r];
       }
+#pragma GCC unroll 2
       for (int v = 0; v < vectors; ++v) {
         const auto factor = [&](int r) JAXOPS_INLINE_LAMBDA {
-          return kScalesFactors ? scales[r] * factors[v][r] : Splat(factors[v][r]);
+          return kScalesFactors ? scales[r] * x[v][r][step] : Splat(x[v][r][step]);
         };
 #pragma GCC unroll 2
         for (int part = 0; part < 2; ++part) {
@@ -78,103 +90,161 @@ JAXOPS_INLINE void AddRows(const Method& method, typename Method::Decode& decode
     }
   };
   int64_t at = columns.begin;
-  for (; at + Decode::kStep <= columns.end; at += Decode::kStep) {
-    for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows.codes[r] + Decode::Bytes(at) + ahead);
+  for (; at + (Decode::kInterleaves ? 1 : Decode::kStep) <= columns.end; at += Decode::kStep) {
+    for (int r = 0; r < kRows; ++r)
+      __builtin_prefetch(rows.codes[r] + Decode::Bytes(at) + panel.prefetch_bytes);
     add(
         at,
         [&](const char* from, auto... zero_point)
             JAXOPS_INLINE_LAMBDA { return decoder.Load(from, zero_point...); },
         [](Floats sum, int) { return sum; });
   }
-  if (const int count = columns.end - at) {
+  if constexpr (!Decode::kInterleaves) {
+    const int count = columns.end - at;
+    if (count == 0) return;
+    // The missing lanes may hold NaN, from zero times an infinite factor.
     add(
         at,
-        [&](const char* from, auto... zero_point)
-            JAXOPS_INLINE_LAMBDA { return LoadPartOfStep(decoder, from, count, zero_point...); },
+        [&](const char* from) JAXOPS_INLINE_LAMBDA { return LoadPartOfStep(decoder, from, count); },
         [=](Floats sum, int part) {
-          // The missing lanes may hold NaN, from zero times an infinite factor. Interleaved steps
-          // are partial only at the panel's end, where the extra lanes are dropped anyway.
-          return Decode::kInterleaves                    ? sum
-                 : LaneNumbers() < count - part * kWidth ? sum
-                                                         : Floats();
+          return LaneNumbers() < count - part * kWidth ? sum : Floats();
         });
   }
 }
 
-// Gives `totals[vector * stride + column]` for a panel of columns, over a range of rows. The
-// columns are in the decoder's order, and the stride is whole steps.
-template <typename Method, int kKnownVectors>
-void SumPanel(const Method& method, const Matrix& matrix, bool scaled, Range range, Range panel,
-              double* totals, int64_t stride) {
-  using Decode = Method::Decode;
-  static const float kZeros[kPanelSums] = {};
-  const GemvCall& call = matrix.call;
-  const int vectors = kKnownVectors ? kKnownVectors : call.Vectors();
-  const int64_t width = panel.end - panel.begin, terms = call.Terms();
-  const bool scales_runs = Method::kScalesRuns && Decode::kBits <= 8 && scaled;
-  const int64_t first_block = scaled ? panel.begin / call.scales.block_columns : 0;
-  const int64_t block = scales_runs ? call.scales.block_columns : matrix.columns;
-  const int64_t first_run = scales_runs ? first_block : 0;
-  // A last part of a step may add zeros past the sums.
-  alignas(64) float sums[kPanelSums + Decode::kStep];
-  std::fill_n(totals, vectors * stride, 0);
+// The rows whose products one chain of float32 sums adds up. Step `s` has those at
+// `first + s + r * apart`, where they are before `end`.
+struct Chain {
+  const Matrix& matrix;
+  int64_t first, steps, apart, end;
+  ScaleCursor* cursors;
+  // One for each vector.
+  Terms* x;
+};
 
-  // The rows of a step lie apart, since a core reads several streams faster than one.
-  const int64_t apart = CeilDiv(range.end - range.begin, kRows), stop = range.begin + apart;
-  // What follows a panel's part of a row is its part of the next row.
-  const int64_t ahead = width < matrix.columns ? 2 * matrix.row_bytes : kPrefetchBytes;
-  ScaleCursor cursors[kRows];
-  for (int r = 0; r < kRows && scaled; ++r) {
-    const int64_t first = range.begin + r * apart;
-    cursors[r].Start(call, matrix.entry, {first, Min(range.end, first + apart)}, panel);
-  }
-  const bool has_row_factors = ScalesEachRow(call.tensor_scales);
+// Stands in for the rows that a step lacks. A real row might hold an infinity.
+const float kZeros[kPanelSums] = {};
+
+// Adds a chain's products to a panel's sums. Returns whether the decoder missed a NaN.
+template <typename Method, int kKnownVectors>
+bool AddChain(const Method& method, const Chain& given_chain, const Panel& given_panel) {
+  using Decode = Method::Decode;
+  // The compiler would load the originals again after each store to the sums.
+  const Chain chain = given_chain;
+  const Panel panel = given_panel;
+  const int vectors = kKnownVectors ? kKnownVectors : panel.vectors;
+  const int64_t width = panel.columns.end - panel.columns.begin;
+  const bool scaled = Decode::kBits <= 8 && panel.block,
+             scales_runs = Method::kScalesRuns && scaled;
+  const int64_t first_end =
+      scales_runs ? (panel.first_block + 1) * panel.block - panel.columns.begin : width;
+  const Matrix matrix = chain.matrix;
   Decode decoder = method.decoder;
-  for (int64_t first = range.begin; first < stop; first += kChainSteps) {
-    std::fill_n(sums, vectors * stride + Decode::kStep, 0);
-    for (int64_t top = first; top < Min(stop, first + kChainSteps); ++top) {
-      Rows rows = {};
-      float x[kKnownVectors ? kKnownVectors : kMaxVectors][kRows];
+  for (int64_t step = 0; step < chain.steps; ++step) {
+    Rows rows = {};
 #pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) {
-        const bool is_present = top + r * apart < range.end;
-        const int64_t row = Min(top + r * apart, range.end - 1);
-        rows.codes[r] = is_present ? matrix.Row(row) + Decode::Bytes(panel.begin)
-                                   : reinterpret_cast<const char*>(kZeros);
-        if (Decode::kBits <= 8 && scaled) {
-          rows.scales[r] = cursors[r].At(row);
-        }
-        rows.scales[r].first_block = first_block;
-        const float row_factor = has_row_factors ? matrix.TensorScale(row) : 1;
-        for (int v = 0; v < vectors; ++v)
-          x[v][r] = is_present ? matrix.x[v * terms + row] * row_factor : 0;
-      }
-      for (int64_t begin = 0, number = first_run; begin < width; ++number) {
-        const int64_t end = Min(width, (number + 1) * block - panel.begin);
-        float factors[kKnownVectors ? kKnownVectors : kMaxVectors][kRows];
-#pragma GCC unroll 8
-        for (int r = 0; r < kRows; ++r) {
-          const float scale = scales_runs ? rows.scales[r].scales[number - first_block] : 1;
-          for (int v = 0; v < vectors; ++v) factors[v][r] = x[v][r] * scale;
-        }
-        AddRows<Method, kKnownVectors>(method, decoder, rows, factors, vectors, panel.begin,
-                                       {begin, end}, ahead, sums, stride);
-        begin = end;
-      }
+    for (int r = 0; r < kRows; ++r) {
+      const int64_t row = chain.first + step + r * chain.apart;
+      rows.codes[r] = row < chain.end ? matrix.Row(row) + Decode::Bytes(panel.columns.begin)
+                                      : reinterpret_cast<const char*>(kZeros);
+      if (scaled) rows.scales[r] = chain.cursors[r].At(Min(row, chain.end - 1));
     }
-    for (int64_t at = 0; at < vectors * stride; ++at) totals[at] += sums[at];
+    for (int64_t begin = 0, end = first_end, run = 0; begin < width;
+         begin = end, end += panel.block, ++run) {
+      // A run's scales go on a copy of the terms.
+      const bool copies = kKnownVectors == 1 || scales_runs;
+      Terms scaled_x[kKnownVectors ? kKnownVectors : kMaxVectors];
+#pragma GCC unroll 1
+      for (int v = 0; v < vectors && copies; ++v) {
+#pragma GCC unroll 8
+        for (int r = 0; r < kRows; ++r)
+          scaled_x[v][r][0] = chain.x[v][r][step] * (scales_runs ? rows.scales[r].scales[run] : 1);
+      }
+      AddRun<Method, kKnownVectors>(method, decoder, rows, copies ? scaled_x : chain.x,
+                                    copies ? 0 : step, panel, {begin, Min(width, end)}, panel.sums);
+    }
   }
-  if (decoder.MissedNan()) std::fill_n(totals, vectors * stride, NAN);
+  return decoder.MissedNan();
 }
 
-// What the code around `SumPanel` needs to know of a method.
+// What the code around `AddChain` needs to know of a method.
 struct PanelKernel {
-  std::function<void(const Matrix&, Range rows, Range panel, double* totals, int64_t stride)> sum;
+  std::function<bool(const Chain&, const Panel&)> add_chain;
   // Puts whole steps of totals in the order of the columns. It is null if they are already.
   void (*put_in_order)(double*, int64_t);
   int step;
-  float sum_scale;
+  float scale_boost, sum_scale;
 };
+
+// Fills `chain.x`. It multiplies in the rows' tensor scales, and if asked their first block scales.
+void GatherTerms(const Chain& chain, bool applies_scales) {
+  const Matrix& matrix = chain.matrix;
+  const int vectors = matrix.call.Vectors();
+  const int64_t terms = matrix.call.Terms();
+  const bool has_row_factors = ScalesEachRow(matrix.call.tensor_scales);
+  for (int r = 0; r < kRows; ++r) {
+    const int64_t first = chain.first + r * chain.apart;
+    const int64_t present = std::clamp<int64_t>(chain.end - first, 0, chain.steps);
+    alignas(64) float factors[kChainSteps];
+    std::fill_n(factors, kChainSteps, 1);
+    for (int64_t step = 0; step < present && applies_scales; ++step)
+      factors[step] = *chain.cursors[r].At(first + step).scales;
+    for (int64_t step = 0; step < present && has_row_factors; ++step)
+      factors[step] *= matrix.TensorScale(first + step);
+    for (int v = 0; v < vectors; ++v) {
+      const FloatRowView x{const_cast<float*>(matrix.x + v * terms)};
+      float* const to = chain.x[v][r];
+      std::fill_n(to, kChainSteps, 0);
+      ForEachVector(0, present, [&](int64_t step, auto lanes) {
+        Write(to + step, x.Load(first + step, lanes) * Read<Floats>(factors + step));
+      });
+    }
+  }
+}
+
+// Gives the float64 `totals` of some columns over a range of rows, laid out as a `Panel`'s sums.
+void SumPanel(const PanelKernel& kernel, const Matrix& matrix, Range range, Range columns,
+              double* totals) {
+  const GemvCall& call = matrix.call;
+  const int vectors = call.Vectors();
+  const int64_t width = columns.end - columns.begin;
+  const bool scaled = ScalesRows(call);
+  // A row's only scale goes on the vectors' terms.
+  const bool scales_columns = scaled && (call.scales.grid.Size(-1) > 1 || call.zero_points.grid);
+  // A last part of a step may add zeros past the sums.
+  alignas(64) float sums[kPanelSums + kLongestStep];
+  const Panel panel{columns, sums, RoundUp(width, kernel.step), vectors,
+                    scales_columns ? call.scales.block_columns : 0,
+                    columns.begin / call.scales.block_columns,
+                    // What follows a panel's part of a row is its part of the next row.
+                    width < matrix.columns ? matrix.row_bytes : kPrefetchBytes};
+  const int64_t count = vectors * panel.stride;
+  std::fill_n(totals, count, 0);
+
+  // The rows of a step lie apart, since a core reads several streams faster than one.
+  const int64_t apart = CeilDiv(range.end - range.begin, kRows), stop = range.begin + apart;
+  ScaleCursor cursors[kRows];
+  for (int r = 0; r < kRows && scaled; ++r) {
+    const int64_t first = range.begin + r * apart;
+    cursors[r].Start(call, matrix.entry, {first, Min(range.end, first + apart)}, columns,
+                     kernel.scale_boost);
+  }
+  for (int64_t at = 0; at < kPrefetchBytes && width == matrix.columns; at += 64) {
+    for (int r = 0; r < kRows; ++r)
+      __builtin_prefetch(matrix.a + (range.begin + r * apart) * matrix.row_bytes + at);
+  }
+  bool missed_nan = false;
+  alignas(64) Terms x[kMaxVectors];
+  Chain chain{matrix, range.begin, 0, apart, range.end, cursors, x};
+  for (; chain.first < stop; chain.first += kChainSteps) {
+    chain.steps = Min(kChainSteps, stop - chain.first);
+    GatherTerms(chain, scaled && !panel.block);
+    std::fill_n(sums, count + kernel.step, 0);
+    missed_nan |= kernel.add_chain(chain, panel);
+    for (int64_t at = 0; at < count; ++at) totals[at] += sums[at];
+  }
+  if (missed_nan) std::fill_n(totals, count, NAN);
+}
 
 // Applies the scales that all rows share, and stores the results.
 bool StorePanel(const PanelKernel& kernel, const Matrix& matrix, Range panel, double* totals) {
@@ -202,9 +272,8 @@ bool ForAllPanels(const Workers& workers, const GemvCall& call, bool shifts,
                   const PanelKernel& kernel) {
   const int vectors = call.Vectors();
   const int64_t outputs = call.Outputs(), terms = call.Terms();
-  // Every decoder's step divides 128.
-  const int64_t max_width = kPanelSums / vectors / 128 * 128;
-  const int64_t width = RoundUp(CeilDiv(outputs, CeilDiv(outputs, max_width)), 128);
+  const int64_t max_width = kPanelSums / vectors / kLongestStep * kLongestStep;
+  const int64_t width = RoundUp(CeilDiv(outputs, CeilDiv(outputs, max_width)), kLongestStep);
   const int64_t panels = call.Matrices() * CeilDiv(outputs, width);
   // The cuts depend on the shape alone, so the number of threads changes no bit.
   const int64_t task_rows = RoundUp(CeilDiv(terms, CeilDiv(kTargetTasks, panels)), kChainRows);
@@ -216,12 +285,10 @@ bool ForAllPanels(const Workers& workers, const GemvCall& call, bool shifts,
     const int64_t begin = panel % CeilDiv(outputs, width) * width;
     return Range{begin, Min(outputs, begin + width)};
   };
-  const auto stride_of = [&](int64_t panel) {
-    return RoundUp(columns_of(panel).end - columns_of(panel).begin, kernel.step);
-  };
+  const PaddedRows padded(call, kernel.put_in_order ? kernel.step : 1);
   std::atomic<bool> is_finite = true;
   const auto store = [&](int64_t panel, double* totals) {
-    const Matrix matrix(call, panel / CeilDiv(outputs, width), shifts);
+    const Matrix matrix(call, padded, panel / CeilDiv(outputs, width), shifts);
     if (!StorePanel(kernel, matrix, columns_of(panel), totals)) is_finite = false;
   };
   workers.Run(panels * parts, MatrixBytes(call), [&](int64_t task) {
@@ -229,14 +296,15 @@ bool ForAllPanels(const Workers& workers, const GemvCall& call, bool shifts,
     double own[kPanelSums];
     double* const totals = parts > 1 ? partials.get() + task * vectors * width : own;
     const Range rows{begin, Min(terms, begin + task_rows)};
-    kernel.sum(Matrix(call, panel / CeilDiv(outputs, width), shifts), rows, columns_of(panel),
-               totals, stride_of(panel));
+    SumPanel(kernel, Matrix(call, padded, panel / CeilDiv(outputs, width), shifts), rows,
+             columns_of(panel), totals);
     if (parts == 1) store(panel, totals);
   });
   if (parts == 1) return is_finite;
   workers.Run(panels, 8 * panels * parts * vectors * width, [&](int64_t panel) {
     double* const totals = partials.get() + panel * parts * vectors * width;
-    const int64_t count = vectors * stride_of(panel);
+    const int64_t count =
+        vectors * RoundUp(columns_of(panel).end - columns_of(panel).begin, kernel.step);
     for (int64_t part = 1; part < parts; ++part)
       std::transform(totals, totals + count, totals + part * vectors * width, totals,
                      std::plus<>());
@@ -248,19 +316,17 @@ bool ForAllPanels(const Workers& workers, const GemvCall& call, bool shifts,
 }  // namespace
 
 bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) {
-  const bool scaled = ScalesRows(call);
   bool is_finite = true;
-  WithMethod(call, shifts, scaled, [&]<typename Method>(const Method& method) {
+  WithMethod(call, shifts, ScalesRows(call), [&]<typename Method>(const Method& method) {
     using Decode = Method::Decode;
-    const auto sum_panel = call.Vectors() == 1 ? SumPanel<Method, 1> : SumPanel<Method, 0>;
-    const auto sum = [&](const Matrix& matrix, Range rows, Range panel, double* totals,
-                         int64_t stride) {
-      sum_panel(method, matrix, scaled, rows, panel, totals, stride);
-    };
+    static_assert(kLongestStep % Decode::kStep == 0);
+    const auto add_chain = std::bind_front(
+        call.Vectors() == 1 ? AddChain<Method, 1> : AddChain<Method, 0>, std::cref(method));
     const auto put_in_order =
         Decode::kInterleaves ? TransposeEach<Decode::kParts, kWidth, double> : nullptr;
-    is_finite =
-        ForAllPanels(workers, call, shifts, {sum, put_in_order, Decode::kStep, Decode::kSumScale});
+    is_finite = ForAllPanels(
+        workers, call, shifts,
+        {add_chain, put_in_order, Decode::kStep, Method::kScaleBoost, Method::kSumScale});
   });
   return is_finite;
 }

@@ -21,6 +21,11 @@ class Method {
   static constexpr bool kScalesRuns = kScaling == Scaling::kByRunOfSteps;
   // The kernel applies `StepScales`. If neither holds, `Step` has applied the scales.
   static constexpr bool kScalesSteps = !kScalesRuns && Decode::kInterleaves;
+  // Fp8 decodes to numbers as small as 2^-17, which times a small scale would lose bits. So where
+  // `Step` applies scales, they must be multiplied by this first. An overflow is redone anyway.
+  static constexpr float kScaleBoost = kScalesRuns || kScalesSteps ? 1 : 0x1p17f;
+  // What the finished sums must be multiplied by.
+  static constexpr float kSumScale = Decode::kSumScale / kScaleBoost;
   static_assert(!(kScalesRuns && kHasZeroPoints));
 
   explicit Method(const GemvCall& call) : decoder(MakeDecoder(call.a.format)) {
@@ -28,26 +33,26 @@ class Method {
   }
 
   // The step of a row that starts at column `at`, less its zero points. `load` gives the step, and
-  // takes the zero points if the decoder is to subtract them.
-  JAXOPS_INLINE auto Step(auto load, RowScales row, int64_t at) const {
+  // takes the zero points if the decoder is to subtract them. `row` starts with `first_block`.
+  JAXOPS_INLINE auto Step(auto load, RowScales row, int64_t at, int64_t first_block = 0) const {
     if constexpr (kScalesSteps && kHasZeroPoints) {
-      return load(LookUp(row.zero_points, row, at));
+      return load(LookUp(row.zero_points, first_block, at));
     } else if constexpr (kScalesSteps || kScalesRuns) {
       return load();
     } else {
       auto values = load();
 #pragma GCC unroll 2
       for (int part = 0; part < Decode::kParts; ++part) {
-        if (kHasZeroPoints) values[part] -= LookUp(row.zero_points, row, at, part);
-        values[part] *= LookUp(row.scales, row, at, part);
+        if (kHasZeroPoints) values[part] -= LookUp(row.zero_points, first_block, at, part);
+        values[part] *= LookUp(row.scales, first_block, at, part);
       }
       return values;
     }
   }
 
-  JAXOPS_INLINE Floats StepScales(RowScales row, int64_t at) const {
+  JAXOPS_INLINE Floats StepScales(RowScales row, int64_t at, int64_t first_block = 0) const {
     if constexpr (kScalesSteps)
-      return LookUp(row.scales, row, at) - Floats();
+      return LookUp(row.scales, first_block, at) - Floats();
     else
       return Splat(1);
   }
@@ -65,9 +70,10 @@ class Method {
   }
 
   // A float if the lanes share it, and otherwise a vector.
-  JAXOPS_INLINE auto LookUp(const float* numbers, RowScales row, uint64_t at, int part = 0) const {
+  JAXOPS_INLINE auto LookUp(const float* numbers, int64_t first_block, uint64_t at,
+                            int part = 0) const {
     const LaneBlocks& blocks = map_[at / (kLaneColumns * kWidth) + part];
-    const float* const first = numbers + (blocks.first - row.first_block);
+    const float* const first = numbers + (blocks.first - first_block);
     if constexpr (kScaling == Scaling::kByVector)
       return *first;
     else
@@ -109,9 +115,7 @@ void WithInterleavingMethod(const GemvCall& call, int64_t block, auto use) {
   }
   if (block % Decode::kParts == 0)
     return use(Method<Decode, Scaling::kByLane, kHasZeroPoints>(call));
-  // `CanShift` has ruled such blocks out.
-  if constexpr (!std::is_same_v<Decode, ShiftingDecoder>)
-    use(Method<InOrder<Decode>, Scaling::kByLane, kHasZeroPoints>(call));
+  use(Method<InOrder<Decode>, Scaling::kByLane, kHasZeroPoints>(call));
 }
 
 template <typename Decode>
@@ -125,7 +129,9 @@ void WithMethod(const GemvCall& call, bool shifts, bool scaled, auto use) {
   const Format format = call.a.format;
   const int64_t block = scaled && call.scales.grid.Size(-1) > 1 ? call.scales.block_columns : 0;
   if constexpr (ShiftingDecoder::kInterleaves) {
-    if (shifts) return WithInterleavingMethod<ShiftingDecoder>(call, block, use);
+    if (shifts && call.Vectors() == 1 && !MakesLongRuns<ShiftingDecoder>(block))
+      return use(Method<ShiftingDecoder, Scaling::kByLane>(call));
+    if (shifts) return use(Method<ShiftingDecoder, Scaling::kByRunOfSteps>(call));
   }
   if (IsFloat(format)) {
     return WithFloatFormat(format, [&](auto tag) { WithFloatMethod<tag.value>(call, block, use); });

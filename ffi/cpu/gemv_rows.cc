@@ -11,18 +11,8 @@ namespace {
 constexpr int64_t kSegment = 32 * kWidth;
 constexpr int kSegmentsInChain = 16;
 constexpr int64_t kTaskBytes = 32 << 10;
-// From here on, scaling the vectors once costs less than scaling the rows.
-constexpr int64_t kRowsOfTallBlock = 32;
 // Every tile height divides this.
 constexpr int64_t kRowsInStep = 12;
-
-// The scales of narrow and tall blocks go on the vectors, once for many rows.
-bool ScalesVectors(const GemvCall& call) {
-  const BlockScales& scales = call.scales;
-  if (!scales.grid || scales.grid.Size(-1) == 1 || call.zero_points.grid) return false;
-  return scales.block_columns < 2 * kWidth &&
-         (scales.grid.Size(-2) == 1 || scales.block_rows >= kRowsOfTallBlock);
-}
 
 // Copies of vectors, padded to whole steps and in the order in which a decoder gives its elements.
 template <int kParts>
@@ -33,7 +23,7 @@ class ArrangedVectors {
         count_(count),
         terms_(terms),
         interleaves_(interleaves),
-        storage_(new Floats[count * stride / kWidth]) {}
+        storage_(count ? new Floats[count * stride / kWidth] : nullptr) {}
 
   // Copies `change(at, x)` for each `x` that it loads from the vectors at term `at`.
   void Fill(const float* vectors, auto change) {
@@ -66,7 +56,7 @@ struct Tile {
   const float* vectors[kVectors];
 };
 
-// Whether scales by lane go on each step's sums, which takes more registers, or on its elements.
+// Whether a step's scales go on its sums, which takes more registers, or on its elements.
 constexpr bool ScalesStepSums(int vectors) { return vectors <= 2; }
 
 // Adds the products of the step at column `at` to `sums`.
@@ -131,7 +121,7 @@ JAXOPS_INLINE void DotTile(const Method& method, typename Method::Decode& decode
                            Vector<double, 4> (&totals)[kRows * kVectors / 4]) {
   using Decode = Method::Decode;
   const bool scales_runs = Method::kScalesRuns && Decode::kBits <= 8 && block;
-  // A step's own sum is a third level of chain, so more steps fit in a segment.
+  // Where a step has its own sum of up to 8 products, a chain of 24 such sums is as accurate.
   constexpr int64_t kTerms =
       Method::kScalesSteps && ScalesStepSums(kVectors) ? 24 * Decode::kStep : kSegment;
   for (int64_t at = 0, block_number = 0, block_end = scales_runs ? block : terms; at < terms;) {
@@ -150,20 +140,19 @@ JAXOPS_INLINE void DotTile(const Method& method, typename Method::Decode& decode
                 JAXOPS_INLINE_LAMBDA { return Read<Floats>(from + skip); },
             sums);
       }
-      if (at < end) {
-        const int count = end - at;
-        AddStep(
-            method, tile, at,
-            [&](const char* from, auto... zero_point) JAXOPS_INLINE_LAMBDA {
-              return LoadPartOfStep(decoder, from, count, zero_point...);
-            },
-            [&](const float* from, int skip) JAXOPS_INLINE_LAMBDA {
-              // Interleaved vectors were padded to whole steps.
-              if (Decode::kInterleaves) return Read<Floats>(from + skip);
-              return (Floats)ReadFirst(from + skip, 4 * std::clamp(count - skip, 0, kWidth));
-            },
-            sums);
-        at = end;
+      if constexpr (!Decode::kInterleaves) {
+        if (at < end) {
+          const int count = end - at;
+          AddStep(
+              method, tile, at,
+              [&](const char* from)
+                  JAXOPS_INLINE_LAMBDA { return LoadPartOfStep(decoder, from, count); },
+              [&](const float* from, int skip) JAXOPS_INLINE_LAMBDA {
+                return (Floats)ReadFirst(from + skip, 4 * std::clamp(count - skip, 0, kWidth));
+              },
+              sums);
+          at = end;
+        }
       }
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
@@ -191,16 +180,23 @@ void DotRows(const Method& method, const Matrix& matrix, Vectors x, bool scaled,
              float* products) {
   const GemvCall& call = matrix.call;
   const int vectors = call.Vectors();
-  const int64_t terms = matrix.columns, block = scaled ? call.scales.block_columns : 0;
+  const int64_t terms = matrix.columns;
+  const int64_t length =
+      Method::Decode::kInterleaves ? RoundUp(terms, Method::Decode::kStep) : terms;
+  const int64_t block = !scaled                         ? 0
+                        : call.scales.grid.Size(-1) > 1 ? call.scales.block_columns
+                                                        : length;
   // A tile's rows lie apart, since a core reads several long streams faster than one.
   const int64_t count = range.end - range.begin, stride = CeilDiv(count, kRows);
   for (int at = 0; at < kPrefetchBytes; at += 64) {
-    for (int r = 0; r < kRows; ++r) __builtin_prefetch(matrix.Row(range.begin + r * stride) + at);
+    for (int r = 0; r < kRows; ++r)
+      __builtin_prefetch(matrix.a + (range.begin + r * stride) * matrix.row_bytes + at);
   }
   ScaleCursor cursors[kRows];
   for (int r = 0; r < kRows && scaled; ++r) {
     const int64_t first = range.begin + r * stride;
-    cursors[r].Start(call, matrix.entry, {first, Min(range.end, first + stride)}, {0, terms});
+    cursors[r].Start(call, matrix.entry, {first, Min(range.end, first + stride)}, {0, terms},
+                     Method::kScaleBoost);
   }
   for (int64_t first = 0; first < stride; ++first) {
     Tile<kRows, kVectors> tile = {};
@@ -215,8 +211,8 @@ void DotRows(const Method& method, const Matrix& matrix, Vectors x, bool scaled,
         tile.vectors[v] = x.first + Min(vector + v, vectors - 1) * x.stride;
       auto decoder = method.decoder;
       Vector<double, 4> totals[kRows * kVectors / 4] = {};
-      DotTile(method, decoder, tile, terms, block, totals);
-      const double sum_scale = decoder.MissedNan() ? NAN : Method::Decode::kSumScale;
+      DotTile(method, decoder, tile, length, block, totals);
+      const double sum_scale = decoder.MissedNan() ? NAN : Method::kSumScale;
       // Repeats of the last row or vector store the same product again.
 #pragma GCC unroll 16
       for (int at = 0; at < kRows * kVectors; ++at) {
@@ -237,10 +233,13 @@ bool ForAllRows(const Workers& workers, const GemvCall& call, bool shifts, bool 
   const int64_t task_rows =
       kRowsInStep * std::max<int64_t>(scales_vectors ? 16 : 1, kTaskBytes / step_bytes);
   const int64_t parts = CeilDiv(call.Outputs(), task_rows);
-  const float* const given = static_cast<const float*>(call.x.data);
-  ArrangedVectors<kParts> shared(interleaves && !scales_vectors ? call.x.Count(call.x.rank - 1) : 0,
-                                 terms, interleaves);
-  shared.Fill(given, [](int64_t, Floats x) { return x; });
+  // Vectors that all matrices share are arranged once, and others as their matrix comes up.
+  const bool arranges = interleaves && !scales_vectors;
+  const bool is_shared = call.x.Count(call.BatchRank()) == 1;
+  const auto unchanged = [](int64_t, Floats x) { return x; };
+  ArrangedVectors<kParts> shared(arranges && is_shared ? call.Vectors() : 0, terms, interleaves);
+  shared.Fill(static_cast<const float*>(call.x.data), unchanged);
+  const PaddedRows padded(call, interleaves ? kParts * kWidth : 1);
 
   std::atomic<bool> is_finite = true;
   const auto multiply = [&](const Matrix& matrix, Vectors x, Range rows) {
@@ -269,14 +268,16 @@ bool ForAllRows(const Workers& workers, const GemvCall& call, bool shifts, bool 
     }
   };
   workers.RunRanges(call.Matrices() * parts, MatrixBytes(call), [&](int64_t first, int64_t last) {
+    ArrangedVectors<kParts> own(arranges && !is_shared ? call.Vectors() : 0, terms, interleaves);
     for (int64_t entry = first / parts; entry * parts < last; ++entry) {
       const int64_t begin = std::max<int64_t>(0, first - entry * parts) * task_rows;
       const int64_t end = Min(call.Outputs(), (last - entry * parts) * task_rows);
-      const Matrix matrix(call, entry, shifts);
+      const Matrix matrix(call, padded, entry, shifts);
       if (scales_vectors) {
         multiply_by_blocks(matrix, {begin, end});
-      } else if (interleaves) {
-        multiply(matrix, {shared.At((matrix.x - given) / terms), shared.stride}, {begin, end});
+      } else if (arranges) {
+        own.Fill(matrix.x, unchanged);
+        multiply(matrix, {(is_shared ? shared : own).At(0), shared.stride}, {begin, end});
       } else {
         multiply(matrix, {matrix.x, terms}, {begin, end});
       }
@@ -293,10 +294,9 @@ bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts) {
   WithMethod(call, shifts, scaled, [&]<typename Method>(const Method& method) {
     using Decode = Method::Decode;
     constexpr int kRowsOfFour = kWidth == 16 ? 4 : 2;
-    auto dot = call.Vectors() == 1 ? DotRows<Method, 4, 1> : DotRows<Method, kRowsOfFour, 4>;
-    if constexpr (Method::kScalesRuns || Method::kScalesSteps || Decode::kBits == 8) {
-      if (call.Vectors() == 2) dot = DotRows<Method, 4, 2>;
-    }
+    const auto dot = call.Vectors() == 1   ? DotRows<Method, 4, 1>
+                     : call.Vectors() == 2 ? DotRows<Method, 4, 2>
+                                           : DotRows<Method, kRowsOfFour, 4>;
     is_finite = ForAllRows<Decode::kParts>(
         workers, call, shifts, Decode::kInterleaves,
         [&](const Matrix& matrix, Vectors x, Range rows, float* products) {

@@ -192,6 +192,9 @@ one_long_row = gradients(x.ravel(), None, x.ravel())
 columns = gradients(x, x[:, 0], x, axis=0), jaxops.rms_norm(x.reshape(-1, 16), axis=0)
 results = jax.tree.leaves([columns, everything(x, weight), one_long_row])
 results.append(jaxops.gemv(x, x[:, 0], trans="T"))
+for recipe in (jaxops.Int8(), jaxops.Int4(), jaxops.Nvfp4(), jaxops.Int4((40, 3), symmetric=True)):
+    q = jaxops.quantize(x[:, :1000], recipe)
+    results += [q @ x[0, :1000], x[:3, :1000] @ q.T, x[:, 0] @ q]
 print(hashlib.sha256(b"".join(np.asarray(each).tobytes() for each in results)).hexdigest())
 """
 

@@ -18,8 +18,7 @@ gemv = functools.partial(jaxops.gemv, implementation="ffi", out_dtype="float32")
 # A dtype of values, whether it has zero points, and a dtype of scales.
 FORMATS = [
     ("int8", False, "float32"),
-    ("int8", True, "float16"),
-    ("uint8", True, "bfloat16"),
+    ("uint8", True, "float16"),
     ("int4", False, "float16"),
     ("uint4", True, "bfloat16"),
     ("float4_e2m1fn", False, "float8_e4m3fn"),
@@ -87,25 +86,24 @@ def test_every_scale_of_one_byte(scale_dtype):
 
 @each_format
 @pytest.mark.parametrize(
-    ("shape", "block"),
+    ("shape", "block", "counts"),
     [
-        ((13, 8), (13, 8)),
-        ((133, 584), (1, 584)),
-        ((133, 584), (133, 1)),
-        ((131, 1160), (2, 384)),
-        ((70, 4360), (1, 128)),
-        ((261, 200), (1, 32)),
-        ((9, 1096), (3, 16)),
-        ((35, 328), (1, 24)),
-        ((35, 304), (5, 100)),
-        ((401, 72), (64, 1)),
-        ((401, 136), (33, 7)),
-        ((7, 1000), (2, 300)),
+        ((13, 8), (13, 8), [1, 3]),
+        ((133, 584), (1, 584), [1, 2, 15]),
+        ((133, 584), (133, 1), [2]),
+        ((131, 1160), (2, 384), [1, 5]),
+        ((70, 4360), (1, 128), [1, 2]),
+        ((261, 200), (1, 32), [1, 2, 7]),
+        ((9, 1096), (3, 16), [16]),
+        ((35, 304), (5, 100), [1, 3]),
+        ((401, 72), (64, 1), [1]),
+        ((401, 136), (33, 7), [2]),
+        ((7, 1000), (2, 300), [1]),
     ],
     ids=str,
 )
-def test_blocks_and_the_edges_of_tiles(kind, shape, block):
-    check_both_orders(weights(kind, shape, block), counts=[1, 2, 15])
+def test_blocks_and_the_edges_of_tiles(kind, shape, block, counts):
+    check_both_orders(weights(kind, shape, block), counts)
 
 
 @each_format
@@ -121,6 +119,14 @@ def test_each_part_of_a_stack_is_picked(kind):
 @pytest.mark.parametrize("block", [(1, 128), (1, 16), (40, 3)], ids=str)
 def test_sums_that_overflow_before_their_scales(kind, block):
     check_both_orders(weights(kind, (40, 136), block, tensor_scale=1e-8), counts=[2], size=3e37)
+
+
+@pytest.mark.parametrize("width", [128, 32, 16, 4, 3])
+@pytest.mark.parametrize(("smallest", "size"), [(2.0**-20, 1.0), (2.0**-126, 2.0**40)])
+def test_small_scales_on_small_codes_lose_no_bits(width, smallest, size):
+    values = from_codes(np.arange(40 * 256).reshape(40, 256) % 7 + 1, "float8_e4m3fn")
+    scale = np.full((40, -(-256 // width)), 1.1 * smallest, "float32")
+    check_both_orders(Quantized(values, scale, (1, width)), counts=[1, 3], size=size)
 
 
 @pytest.mark.parametrize("width", [128, 32, 5])
