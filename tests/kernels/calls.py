@@ -164,6 +164,7 @@ def one_of_each_kind(chip):
         quantize((9, 12290), jaxops.Fp8()),
         quantize((203, 301), in_blocks),
         # Their sums overflow before they are scaled.
+        gemv((8456, 384), "N", 8, x_dtype="float32", recipe=in_blocks, x_scale=2.0**112),
         gemv((203, 4224), "N", 8, recipe=in_blocks, x_scale=2.0**112),
         gemv((203, 2001), "N", 1, recipe=jaxops.Fp8("float8_e5m2"), x_scale=2.0**112),
         gemv((4224, 136), "T", 3, recipe=in_blocks, x_scale=2.0**112),

@@ -22,6 +22,6 @@ def test_no_tool_finds_a_fault(name, tool):
     # In XLA's pool, an access past the end of one array would land in another.
     environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
     command = [*sanitizer, sys.executable, "-m", "tests.kernels.run_calls", name]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout[:3000] + done.stdout[-1000:] + done.stderr[-2000:]
     assert "SUMMARY: 0 " in done.stdout

@@ -4,6 +4,7 @@ The interpreter has no registers, so each has a `jax.numpy` stand-in for it.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -17,6 +18,7 @@ from jax.extend.mlir.dialects import arith, vector
 from jaxops._core.chip import target_chip
 from jaxops._core.mosaic.layout import Layout
 from jaxops._core.mosaic.ptx import SCALAR, as_scalar
+from jaxops._core.mosaic.threads import LANES
 from jaxops._core.shapes import Shape
 
 _ANY_NOT_FINITE = """{
@@ -89,6 +91,54 @@ def sum_vectors(value: jax.Array, layout: Layout, summed: Layout) -> jax.Array:
         return vector_of([functools.reduce(add, scalars_of(register))])
 
     return map_registers(chain, layout, [value], summed, shape)
+
+
+def sum_over_lanes(value: jax.Array, layout: Layout) -> jax.Array:
+    """`value.sum(-1)` for a last axis of one element a lane, and a multiple of 32 sums a thread.
+
+    Mosaic shuffles each sum five times. Here each shuffle halves the sums that a lane still works
+    on, which adds the same pairs in half of the instructions.
+    """
+    if target_chip().interpreted:
+        return value.sum(-1)
+    result, shape = layout.without(value.ndim - 1).mosaic, value.shape[:-1]
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout.mosaic,), return_type=plgpu.ShapeDtypeStruct(shape, value.dtype, result)
+    )
+    def emit(_: mgpu.LaunchContext, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        own = [scalar for register in array.registers.flat for scalar in scalars_of(register)]
+        totals = [each for terms in itertools.batched(own, LANES) for each in _butterfly(terms)]
+        return from_registers([vector_of([each]) for each in totals], shape, result.to_mgpu())
+
+    return emit(value)
+
+
+def _butterfly(terms: Sequence[ir.Value]) -> list[ir.Value]:
+    """The warp's totals of 32 terms. Lane `i` ends up with total `i`, and then shares it."""
+    thread, distance = mgpu_utils.thread_idx(), 1
+    while len(terms) > 1:
+        bit = arith.andi(thread, mgpu.c(distance, thread.type))
+        is_odd = arith.cmpi(arith.CmpIPredicate.ne, bit, mgpu.c(0, thread.type))
+        terms = [
+            arith.addf(
+                arith.select(is_odd, odd, even),
+                mgpu_utils.shfl_bfly(arith.select(is_odd, even, odd), distance),
+            )
+            for even, odd in itertools.batched(terms, 2)
+        ]
+        distance *= 2
+    (total,) = terms
+    return [
+        mgpu_utils.inline_ptx(
+            f"shfl.sync.idx.b32 $0, $1, {lane}, 31, -1;",
+            total,
+            result_types=total.type,
+            has_side_effects=True,
+            convergent=True,
+        )
+        for lane in range(LANES)
+    ]
 
 
 def any_not_finite(value: jax.Array, layout: Layout) -> jax.Array:

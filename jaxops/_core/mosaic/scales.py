@@ -23,12 +23,13 @@ from jaxops._core.shapes import Shape
 
 
 class ScaleAxis(NamedTuple):
-    """Position `i` on the tile's `axis` has scale `(start + i * stride) // block_size`."""
+    """Position `i` on the tile's `axis` has scale `skip + (start + i * stride) // block_size`."""
 
     axis: int
     start: Index
     block_size: int
     stride: int = 1
+    skip: int = 0
 
 
 def window_scales(
@@ -62,6 +63,7 @@ def gather_scales(
         indices = (
             (start + lax.broadcasted_iota(jnp.int32, shape, each.axis) * each.stride)
             // each.block_size
+            + each.skip
             for start, each in zip(starts, axes, strict=True)
         )
         return unpack_scale(ref[...][tuple(indices)])
@@ -84,12 +86,13 @@ def gather_scales(
         def index(number: int, position: Sequence[ir.Value], offset: int) -> ir.Value:
             if ref.shape[number] == 1:
                 return mgpu.c(0, ir.IndexType.get())
-            axis, _, block_size, stride = axes[number]
+            axis, _, block_size, stride, skip = axes[number]
             at = arith.index_castui(int32, position[axis])
             at = arith.addi(at, mgpu.c(offset * (axis == last_axis), int32))
             at = arith.addi(arith.muli(at, mgpu.c(stride, int32)), starts[number].registers.item())
             block = arith.divui(at, mgpu.c(block_size, int32))
-            return arith.index_castui(ir.IndexType.get(), block)
+            first = arith.index_castui(ir.IndexType.get(), block)
+            return arith.addi(first, mgpu.c(skip, first.type))
 
         def load(position: Sequence[ir.Value], offset: int, copies: int) -> ir.Value:
             scale = memref.load(scales, [index(0, position, offset), index(1, position, offset)])

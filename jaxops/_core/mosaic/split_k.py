@@ -140,21 +140,31 @@ class SplitK:
 
 
 def plan_split_k(
-    problem: Reduction, chip: Chip, tile_outputs: int, step_terms: int, tile_registers: int
+    problem: Reduction,
+    chip: Chip,
+    tile_outputs: int,
+    step_terms: int,
+    tile_registers: int,
+    cluster_registers: int = 0,
 ) -> SplitK:
     """Picks the cluster size and the splits by a model of waves of blocks.
 
     A wave that is too thin to saturate the memory is bound by latency, so blocks should either
-    all be resident at once, or be short.
+    all be resident at once, or be short. A thread needs `cluster_registers` more in a cluster.
     """
     tiles = problem.matrices * ceil_div(problem.outputs, tile_outputs)
     steps = max(1, problem.terms // step_terms)
-    occupancy = blocks_per_multiprocessor(chip, tile_registers + _OTHER_REGISTERS)
     bandwidth = _BYTES_PER_MICROSECOND_PER_MULTIPROCESSOR * chip.multiprocessors
     step_bytes = tile_outputs * step_terms * problem.a_dtype.itemsize
     # Large steps take longer, and so do those made of two-byte loads.
     step_latency = _STEP_MICROSECONDS * max(1, step_bytes / _STEP_BYTES)
     step_latency *= 2 if problem.row_bytes % 4 else 1
+
+    def most_resident(cluster_size: int) -> int:
+        registers = (
+            tile_registers + _OTHER_REGISTERS + (cluster_registers if cluster_size > 1 else 0)
+        )
+        return resident_clusters(chip, cluster_size, blocks_per_multiprocessor(chip, registers))
 
     def microseconds(each: SplitK) -> float:
         def wave(clusters: int) -> float:
@@ -164,7 +174,7 @@ def plan_split_k(
             # The two limits overlap, but not fully when they are close.
             return (streaming**3 + waiting**3) ** (1 / 3) + exchange
 
-        resident = resident_clusters(chip, each.cluster_size, occupancy)
+        resident = most_resident(each.cluster_size)
         waves, rest = divmod(tiles * each.splits, resident)
         total = waves * wave(resident) + (wave(rest) if rest else 0)
         if each.splits == 1:
@@ -178,7 +188,7 @@ def plan_split_k(
         return _FEWEST_RESIDENT_BLOCKS * buffers <= chip.shared_memory_bytes
 
     cluster_sizes = filter(leaves_room, range(1, chip.largest_cluster + 1))
-    one_wave = resident_clusters(chip, 1, occupancy) // tiles
+    one_wave = most_resident(1) // tiles
     splits = sorted({one_wave, ceil_div(steps, MOST_STEPS), ceil_div(steps, _SHORT_BLOCK_STEPS)})
     candidates = [
         *(SplitK(step_terms, cluster_size=size) for size in cluster_sizes),

@@ -10,10 +10,10 @@ from jaxops._core.chip import Chip
 from jaxops._core.mosaic import memory
 from jaxops._core.mosaic.layout import Layout, slice_axis
 from jaxops._core.mosaic.plans import require
-from jaxops._core.mosaic.registers import sum_vectors
+from jaxops._core.mosaic.registers import sum_over_lanes, sum_vectors
 from jaxops._core.mosaic.scales import window_scales
 from jaxops._core.mosaic.split_k import Steps
-from jaxops._core.mosaic.threads import AxisLayout
+from jaxops._core.mosaic.threads import LANES, AxisLayout
 from jaxops._core.mosaic.tiling import Window
 from jaxops._ops.gemv.pallas.mainloop import Tile, in_matrix_order
 from jaxops._ops.gemv.pallas.problem import Problem
@@ -61,7 +61,14 @@ class FmaMainloop:
         span = self._sums_layout.spans[self._term_axis]
         sizes = in_matrix_order(self.transposed, tile.outputs.size, span)
         zeros = self._sums_layout.zeros((tile.vectors.size, *sizes))
-        return jnp.sum(steps.add_up(functools.partial(self._step, tile), zeros), self._term_axis)
+        sums = steps.add_up(functools.partial(self._step, tile), zeros)
+        has_warp_per_row = (
+            not self.transposed and self._sums_layout.spans[2] == self.columns.lanes == LANES
+        )
+        thread_sums = tile.vectors.size * tile.outputs.size // self.rows.span
+        if has_warp_per_row and thread_sums % LANES == 0:
+            return sum_over_lanes(sums, self._sums_layout)
+        return jnp.sum(sums, self._term_axis)
 
     @property
     def _layout(self) -> Layout:

@@ -5,7 +5,6 @@ from math import prod
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxops._core import fp8
@@ -21,7 +20,7 @@ from jaxops._core.mosaic.tiling import Index, Window, ravel, unravel
 from jaxops._ops.gemv import math
 from jaxops._ops.gemv.batches import flat_result_shape
 from jaxops._ops.gemv.pallas.mainloop import Tile, in_matrix_order
-from jaxops._ops.gemv.pallas.overflow import mend_overflow
+from jaxops._ops.gemv.pallas.overflow import first_try, mend_overflow
 from jaxops._ops.gemv.pallas.plan import GemvPlan, plan
 from jaxops._ops.gemv.pallas.problem import Problem
 from jaxops._ops.gemv.signature import Operands, Options
@@ -99,21 +98,21 @@ def _run_block(
     def scaled(sums: jax.Array) -> jax.Array:
         return sums if output_scales is None else sums * output_scales
 
-    def finish(total: jax.Array) -> None:
-        result = math.combine(total, *epilogue_values)
+    def store(sums: jax.Array) -> None:
+        result = math.combine(sums, *epilogue_values)
         memory.store(layout, output, [matrix, vectors, split, outputs], result)
 
-    sums = scaled(plan.mainloop.sum(tile, steps))
-    mended = functools.partial(mend_overflow, sums, plan.mainloop, tile, steps, scaled)
-    if not plan.unscaled_sums_can_overflow:
-        cluster.reduce_to_first(sums, layout, finish)
-    elif cluster.size > 1:
-        checked = lax.cond(any_not_finite(sums, layout), mended, lambda: sums)
-        cluster.reduce_to_first(checked, layout, finish)
-    else:
-        # Storing first puts the rare code last. Jumping over it cost up to 4%.
-        finish(sums)
-        pl.when(any_not_finite(sums, layout))(lambda: finish(mended()))
+    def finish(total: jax.Array) -> None:
+        sums = scaled(total)
+        # Storing before the check puts the rare code last. Jumping over it cost up to 4%.
+        store(sums)
+        if plan.checks_for_overflow:
+            mended = functools.partial(mend_overflow, sums, plan, tile, split, scaled)
+            pl.when(any_not_finite(sums, layout))(lambda: store(mended()))
+
+    add_up = functools.partial(plan.mainloop.sum, tile, steps)
+    total = first_try(add_up, plan) if plan.checks_for_overflow else add_up()
+    cluster.reduce_to_first(total, layout, finish)
 
 
 def _load_output_scales(plan: GemvPlan, ref: jax.Ref, outputs: Window) -> jax.Array:

@@ -76,9 +76,11 @@ class MmaMainloop:
 
         # Within one span of the terms, each warp has one scale for each output.
         span, transposed, sums = self.term_span, self.fragments.transposed, []
-        starts = [p.start + at for p in pieces(terms, span) for at in range(0, p.size, span)]
+        starts = [(p.start, at) for p in pieces(terms, span) for at in range(0, p.size, span)]
         output_block, term_block = in_matrix_order(transposed, *tile.scale_block)
-        for number, start in enumerate(starts):
+        for number, (start, offset) in enumerate(starts):
+            # Whole scales are skipped by a constant, so the loads share their address registers.
+            skip, rest = divmod(offset, term_block)
             bounds = (number * span, (number + 1) * span)
             product = self.fragments.multiply(
                 slice_axis(matrix, *bounds, self._term_axis), slice_axis(vectors, *bounds, 1)
@@ -86,7 +88,7 @@ class MmaMainloop:
             axes = in_matrix_order(
                 transposed,
                 ScaleAxis(2, tile.outputs.start, output_block),
-                ScaleAxis(0, start, term_block, stride=span // WARPS),
+                ScaleAxis(0, start + rest, term_block, span // WARPS, skip),
             )
             scales = gather_scales(tile.scale, self.fragments.product_layout, product.shape, axes)
             sums.append(product * scales)

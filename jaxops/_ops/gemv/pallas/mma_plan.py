@@ -26,6 +26,7 @@ class _Tiling(NamedTuple):
     outputs: int
     step_spans: int
     registers: int
+    cluster_registers: int = 0
 
 
 class _RowRule(NamedTuple):
@@ -64,7 +65,12 @@ def plan_mma(problem: Problem, chip: Chip) -> Schedule | None:
     if problem.scales_vary_with_terms and not (scales_sums or mma.holds_scaled_values(problem)):
         return None
     split_k = plan_split_k(
-        problem, chip, tiling.outputs, tiling.step_spans * span, tiling.registers
+        problem,
+        chip,
+        tiling.outputs,
+        tiling.step_spans * span,
+        tiling.registers,
+        tiling.cluster_registers,
     )
     return Schedule(mma.MmaMainloop(fragments, scales_sums), tiling.outputs, split_k)
 
@@ -101,5 +107,9 @@ def _along_rows(problem: Problem, chip: Chip, vector_lanes: int) -> _Tiling:
     filling = floor_power_of_two(problem.all_outputs // (GROUPS * wanted_tiles))
     rows = min(rule.most_rows, filling, _MOST_THREAD_SPANS // spans, problem.outputs // GROUPS)
     outputs = GROUPS * max(1, rows)
-    # Two 16-byte loads of fp8 widen to 16 registers for each row of a thread.
-    return _Tiling(fragments, outputs, spans, 2 * outputs if problem.is_fp8 else _TILE_REGISTERS)
+    if not problem.is_fp8:
+        return _Tiling(fragments, outputs, spans, _TILE_REGISTERS)
+    # Two 16-byte loads of fp8 widen to 16 registers for each row of a thread. With two rows that
+    # leaves none to spare, and in a cluster the second try after an overflow takes up to eight.
+    is_tight = outputs == 2 * GROUPS and problem.unscaled_sums_can_overflow
+    return _Tiling(fragments, outputs, spans, 2 * outputs, cluster_registers=8 if is_tight else 0)

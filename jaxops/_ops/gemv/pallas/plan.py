@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import jax.numpy as jnp
-
 from jaxops._core.chip import Chip
 from jaxops._core.mosaic.plans import LaunchConfig, require
 from jaxops._core.mosaic.split_k import SplitK
@@ -49,12 +47,9 @@ class GemvPlan:
         )
 
     @property
-    def unscaled_sums_can_overflow(self) -> bool:
-        """Whether a sum of codes times the vectors can leave float32's range before its scale."""
-        problem = self.problem
-        if problem.scale_dtype is None or problem.x_dtype not in (jnp.float32, jnp.bfloat16):
-            return False
-        return self.mainloop.scales_sums or not problem.scales_vary_with_terms
+    def checks_for_overflow(self) -> bool:
+        scales_sums = self.mainloop.scales_sums or not self.problem.scales_vary_with_terms
+        return scales_sums and self.problem.unscaled_sums_can_overflow
 
 
 def plan(problem: Problem, chip: Chip) -> GemvPlan:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-import numpy as np
+import jax.numpy as jnp
 
 from jaxops._core.dtypes import FP8S, DType
 from jaxops._core.mosaic.split_k import Reduction
@@ -27,7 +27,12 @@ class Problem(Reduction):
     @property
     def has_wider_vectors(self) -> bool:
         """Then the loads of the vectors, from the L1 cache, can outweigh those of the matrix."""
-        return self.x_dtype == np.float32 and self.a_dtype != np.float32
+        return self.x_dtype == jnp.float32 and self.a_dtype != jnp.float32
+
+    @property
+    def unscaled_sums_can_overflow(self) -> bool:
+        """Whether a sum of codes times the vectors can leave float32's range before its scale."""
+        return self.scale_dtype is not None and self.x_dtype in (jnp.float32, jnp.bfloat16)
 
     @property
     def block_terms(self) -> int:
