@@ -152,3 +152,12 @@ def test_a_stack_and_its_scales_are_read_as_stored(recipe):
     program = jax.jit(lambda stack, x, index: gemv(stack, x, index=index))
     memory = program.lower(stack, jnp.ones(1024), 3).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2**14
+
+
+@pytest.mark.parametrize(
+    ("columns", "vectors", "expected"), [(8, 1, "ffi"), (8, 16, "xla"), (32, 16, "ffi")]
+)
+def test_many_vectors_on_very_short_rows_go_to_xla(columns, vectors, expected):
+    a = weights(("uint4", True, "bfloat16"), (1024, columns), (1, columns))
+    (call,) = jaxops.explain(jaxops.gemv, a, normal(0, (vectors, columns)))
+    assert call.implementation == expected

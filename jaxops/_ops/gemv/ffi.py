@@ -53,16 +53,24 @@ def _run(operands: Operands, options: Options, platform: str) -> list[jax.Array]
     return batches.run_flat(functools.partial(_call, platform), operands, options)
 
 
-def _drawback(operands: Operands, options: Options, platform: str) -> str | None:
-    if not is_static(operands.a.shape):
-        return None
-    is_plain = not options.is_narrow(operands.a) and not options.indexed
-    is_short = not options.transpose and operands.a.shape[-1] < 16 and operands.a.size > 2**12
-    return "XLA is faster for rows too short to fill a vector" if is_plain and is_short else None
-
-
 def _is_fp8(operands: Operands, options: Options) -> bool:
     return (options.code_type or operands.a.dtype) in FP8S
+
+
+def _drawback(operands: Operands, options: Options, platform: str) -> str | None:
+    vectors = batches.vector_count(operands)
+    # XLA's conversion from fp8 costs more than short rows do.
+    if not is_static(operands.a.shape) or options.indexed or _is_fp8(operands, options):
+        return None
+    shape = options.matrix_shape(operands.a)
+    if options.is_narrow(operands.a):
+        # With 16 vectors, the reference is four times as fast on 8 columns, and no faster on 32.
+        is_short = shape[-1] <= 16 and is_static((vectors,)) and 2 * vectors >= shape[-1]
+    else:
+        is_short = shape[-1] < 16 and not options.transpose
+    if is_short and prod(shape) > 2**12:
+        return "XLA is faster for rows too short to fill a vector"
+    return None
 
 
 kernel = ffi_kernel(
