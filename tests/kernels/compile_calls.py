@@ -40,7 +40,7 @@ def compile_calls(count):
     features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
     description = DESCRIPTION.format(chip=chip, major=major, minor=minor, features=features)
     topology = topologies.get_topology_desc("", "cuda", target_config=description, topology="1x1x1")
-    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    sharding = jax.NamedSharding(jax.sharding.Mesh(topology.devices, ("device",)), jax.P())
     drawn = (random_call(seed, chip, most_elements=10**8) for seed in range(count))
     # Only in large arrays do allclose's blocks stop one another.
     for call in (*one_of_each_kind(chip), allclose((1, 2**28), 0, 0), *drawn):
