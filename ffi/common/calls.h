@@ -72,20 +72,31 @@ struct GemvCall {
 
   // One output's sum over the terms from `begin` to `end`. It is slow, but no finite input makes it
   // overflow, and it still passes on a NaN or an infinity of the input.
+  // The GPU sets `kOnlyFp8`, because the other formats' code would cost its kernels registers.
+  template <bool kOnlyFp8 = false>
   JAXOPS_INLINE double ProductInFloat64(int64_t entry, int vector, int64_t output, int64_t begin,
                                         int64_t end) const {
     const int64_t first_row = MatrixIndex(a, entry) * a.Size(-2);
     const void* const factors = x.Row(result, entry * Vectors() + vector);
     const int64_t scale_matrix = MatrixIndex(scales.grid, entry);
-    const int64_t zero_matrix = MatrixIndex(zero_points.grid, entry);
-    const int64_t tensor_matrix = MatrixIndex(tensor_scales.grid, entry);
+    [[maybe_unused]] const int64_t zero_matrix = MatrixIndex(zero_points.grid, entry);
+    [[maybe_unused]] const int64_t tensor_matrix = MatrixIndex(tensor_scales.grid, entry);
     double sum = 0;
     for (int64_t term = begin; term < end && sum == sum; ++term) {
       const int64_t row = transpose ? term : output, column = transpose ? output : term;
-      const double value = LoadNumber(a.format, a.data, (first_row + row) * a.Size(-1) + column) -
-                           zero_points.At(zero_matrix, row, column, 0);
-      sum += value * scales.At(scale_matrix, row, column) *
-             tensor_scales.At(tensor_matrix, row, 0) * LoadElement(x.format, factors, term);
+      const int64_t at = (first_row + row) * a.Size(-1) + column;
+      double weight;
+      if constexpr (kOnlyFp8) {
+        weight = LoadElement(a.format, a.data, at);
+        if (scales.grid)
+          weight *= LoadScale(scales.grid,
+                              scales.RowStart(scale_matrix, row) + column / scales.block_columns);
+      } else {
+        weight = LoadNumber(a.format, a.data, at) - zero_points.At(zero_matrix, row, column, 0);
+        weight =
+            weight * scales.At(scale_matrix, row, column) * tensor_scales.At(tensor_matrix, row, 0);
+      }
+      sum += weight * LoadElement(x.format, factors, term);
     }
     return sum;
   }

@@ -34,7 +34,7 @@ __device__ __noinline__ Offsets OffsetsOf(const Params& params, int64_t entry) {
 // Not inlined, so that this rare path takes no registers from the kernels' loops.
 __device__ __noinline__ float RedoInFloat64(const Params& params, int64_t entry, int vector,
                                             int64_t output, int64_t begin, int64_t end) {
-  return params.call.ProductInFloat64(entry, vector, output, begin, end);
+  return params.call.ProductInFloat64</*kOnlyFp8=*/true>(entry, vector, output, begin, end);
 }
 
 // A block's tile of outputs and its range of terms. Positions within a matrix are `Index`es.
