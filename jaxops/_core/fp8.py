@@ -58,12 +58,22 @@ def unpack_scale(scale: jax.Array, byte_dtype: DType = E8M0) -> jax.Array:
     """The float32 values of scales. Bytes hold scales of `byte_dtype`."""
     if scale.dtype != jnp.uint8:
         return scale.astype(jnp.float32)
-    if byte_dtype != E8M0:
-        return FORMATS[byte_dtype].decode(scale)
     code = scale.astype(jnp.int32)
+    if byte_dtype != E8M0:
+        return _e4m3_to_float32(code)
     # With this mantissa bit, the lowest code is the subnormal 2^-127 and the highest is NaN.
     mantissa = jnp.where((code == 0) | (code == 255), jnp.int32(2 ** (_MANTISSA_BITS - 1)), 0)
     return lax.bitcast_convert_type(code << _MANTISSA_BITS | mantissa, jnp.float32)
+
+
+def _e4m3_to_float32(code: jax.Array) -> jax.Array:
+    """By integer arithmetic, which chips without fp8 conversions have too."""
+    bits = code & 0x7F
+    normal = lax.bitcast_convert_type((bits << 20) + (120 << _MANTISSA_BITS), jnp.float32)
+    # A subnormal has no leading bit, and the exponent of the smallest normal number.
+    magnitude = jnp.minimum(normal, 2 * normal - 2.0**-6)
+    magnitude = jnp.where(bits == 0x7F, jnp.float32(jnp.nan), magnitude)
+    return jnp.where(code == bits, magnitude, -magnitude)
 
 
 def encode(value: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -50,6 +50,16 @@ def _recipe(rng):
     return jaxops.Fp8(rng.choice(["float8_e4m3fn", "float8_e5m2"]), rng.choice(BLOCKS), scale_dtype)
 
 
+def _narrow_recipe(rng):
+    block, options = rng.choice([*BLOCKS, (1, 128), (1, 64)]), {"symmetric": rng.random() < 0.5}
+    scale_dtype = rng.choice(DTYPES)
+    integers = [
+        kind(block, scale_dtype=scale_dtype, **options) for kind in (jaxops.Int8, jaxops.Int4)
+    ]
+    floats = [kind(*rng.choice([[], [], [block]])) for kind in (jaxops.Mxfp4, jaxops.Nvfp4)]
+    return rng.choice([*integers, integers[1], *floats])
+
+
 def norm(shape, dtype="bfloat16"):
     """Both passes, along axis 1."""
     x, weight = _array(shape, dtype), _array([shape[1], 1][: len(shape) - 1], "float32")
@@ -128,7 +138,10 @@ def random_call(seed, chip, most_elements):
     if kind == "gemv":
         trans, vectors = rng.choice("NT"), rng.choice([1, 1, 2, 5, 8, 11, 16])
         x_dtype = rng.choice([dtype, dtype, rng.choice(DTYPES)])
-        return gemv(shape, trans, vectors, dtype, x_dtype, _recipe(rng) if is_quantised else None)
+        recipe = (
+            _recipe(rng) if is_quantised else _narrow_recipe(rng) if rng.random() < 0.5 else None
+        )
+        return gemv(shape, trans, vectors, dtype, x_dtype, recipe)
     if kind == "allclose":
         rows, length = rng.choice([(1, rows * length), (rows, length)])
         column = rng.choice([0, length - 1, rng.randrange(length)])
@@ -155,6 +168,12 @@ def one_of_each_kind(chip):
         ((1001, 136), "T", 3),
     ]:
         calls.append(gemv(shape, trans, vectors))
+    calls += [
+        gemv((203, 4224), "N", 8, recipe=jaxops.Int4(), x_scale=2.0**120),
+        gemv((203, 1056), "N", 1, recipe=jaxops.Nvfp4()),
+        gemv((203, 1004), "N", 3, recipe=jaxops.Int8(symmetric=False)),
+        gemv((1001, 136), "T", 1, x_dtype="float32", recipe=jaxops.Mxfp4()),
+    ]
     if Instructions.FP8 not in chip.instructions:
         return calls
     in_blocks = jaxops.Fp8("float8_e5m2", (128, 128))

@@ -8,8 +8,9 @@ import random
 import jax.numpy as jnp
 import pytest
 
-from jaxops._core import fp8
+from jaxops._core.blocks import block_sizes
 from jaxops._core.chip import Instructions, describe
+from jaxops._core.formats import FORMATS
 from jaxops._core.mosaic import column_sum
 from jaxops._core.mosaic.plans import InvalidPlan
 from jaxops._core.mosaic.rows import grid as row_grid
@@ -143,15 +144,18 @@ def test_gemv(chip, rng):
     for _ in range(PROBLEMS):
         *batch, rows, columns = sizes(rng, rng.choice([2, 2, 2, 3]), 8.5)
         transposed, x_dtype = rng.random() < 0.5, rng.choice(FLOATS)
-        a_dtype = rng.choice([x_dtype, x_dtype, E4M3, rng.choice(FLOATS)])
+        a_dtype = rng.choice(
+            [x_dtype, x_dtype, E4M3, rng.choice(FLOATS), rng.choice(list(FORMATS))]
+        )
         scale_dtype, block = None, "tensor"
-        if a_dtype == E4M3:
-            scale_dtype, block = jnp.dtype(rng.choice(["float32", "uint8"])), rng.choice(BLOCKS)
+        if a_dtype in FORMATS:
+            scale_dtype, block = rng.choice(FORMATS[a_dtype].scale_dtypes), rng.choice(BLOCKS)
+            columns += -columns % FORMATS[a_dtype].per_word
         outputs, terms = (columns, rows) if transposed else (rows, columns)
         vectors, terms = rng.choice([1, 8, 16, rng.randint(2, 15)]), min(terms, 2**21)
         shape = (terms, outputs) if transposed else (outputs, terms)
         sums = (math.prod(batch), vectors, outputs, terms, transposed, a_dtype)
-        problem = GemvProblem(*sums, x_dtype, scale_dtype, fp8.block_sizes(block, shape))
+        problem = GemvProblem(*sums, x_dtype, scale_dtype, block_sizes(block, shape))
         plan = gemv_plan.plan(problem, chip)
         vector_span, output_span = plan.mainloop.result_layout.spans
         assert vector_span <= vectors

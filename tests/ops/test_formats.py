@@ -43,20 +43,22 @@ def weights(shape, recipe, seed=0):
     return jaxops.quantize(((normal(seed, shape) + 0.5) * sizes).astype("float32"), recipe)
 
 
-@either
-@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray], ids=["numpy", "jax"])
+@pytest.mark.parametrize("vector_dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("dtype", EVERY_VALUE)
-def test_every_code_decodes_exactly_in_every_place(run, dtype, convert):
-    numbers = np.stack([np.roll(EVERY_VALUE[dtype], shift) for shift in range(8)])
+def test_every_code_decodes_exactly_in_every_place(run, dtype, vector_dtype):
+    # Row r has code r + c in column c, so a few columns show each code at each place in a word.
+    every = EVERY_VALUE[dtype]
+    numbers = every[np.add.outer(np.arange(len(every)), np.arange(512)) % len(every)]
+    convert = np.asarray if vector_dtype == "bfloat16" else jnp.asarray
     zero_point = None if dtype.startswith("float") else 3
     q = Quantized(convert(numbers.astype(dtype)), 0.5, "tensor", zero_point=zero_point)
     expected = (numbers - (zero_point or 0)) * 0.5
     assert_same_bits(q.values, numbers.astype(dtype))
     np.testing.assert_array_equal(q.dequantize(), expected)
-    np.testing.assert_array_equal(run(jaxops.gemv, q, np.eye(8, dtype="f"), trans="T"), expected)
-    for columns in np.split(np.eye(q.shape[1], dtype="bfloat16"), q.shape[1] // 16):
-        products = run(jaxops.gemv, q, columns, out_dtype="float32")
-        np.testing.assert_array_equal(products, oracle.exact(columns) @ expected.T)
+    rows, columns = np.eye(8, len(every), dtype="f"), np.eye(16, 512, 240, dtype=vector_dtype)
+    np.testing.assert_array_equal(run(jaxops.gemv, q, rows, trans="T"), expected[:8])
+    products = run(jaxops.gemv, q, columns, out_dtype="float32")
+    np.testing.assert_array_equal(products, expected.T[240:256])
 
 
 @each_recipe
@@ -112,12 +114,11 @@ def test_four_bits_take_four_bits(recipe):
     assert bits <= 8 * q.nbytes / q.size < bits + 0.8
 
 
-@either
 @each_recipe
 @pytest.mark.parametrize("trans", "NT")
 @pytest.mark.parametrize(
     ("shape", "vectors", "dtype"),
-    [((40, 320), 1, "bfloat16"), ((37, 77), 3, "float32"), ((2, 9, 300), 20, "float16")],
+    [((40, 576), 1, "bfloat16"), ((37, 77), 3, "float32"), ((2, 9, 160), 20, "float16")],
     ids=str,
 )
 def test_gemv(run, recipe, shape, vectors, dtype, trans):
@@ -186,7 +187,6 @@ def test_on_a_mesh(recipe, kind, width):
         assert "all-reduce" in collectives or (trans, width) == ("N", 44)
 
 
-@either
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 def test_a_plain_matrix_of_bytes(run, dtype):
     a, x = np.arange(256 * 8).reshape(8, 256).astype(dtype), normal(0, 256, "bfloat16")
@@ -195,7 +195,6 @@ def test_a_plain_matrix_of_bytes(run, dtype):
     oracle.check_gemv(result, a, x)
 
 
-@either
 def test_nvfp4s_scales_together_leave_float16s_range(run):
     values, scale = np.full((1, 64), 6, "float4_e2m1fn"), np.full((1, 4), 448, "float8_e4m3fn")
     q = Quantized(values, scale, (1, 16), tensor_scale=2.0**-10)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxops._core.chip import Chip, Instructions, assume_chip, describe, requested_chip, target_chip
 from jaxops._core.choice import Kernel, dtype_refusal
-from jaxops._core.dtypes import HOPPER_FP8S, KERNEL_FLOATS
+from jaxops._core.dtypes import HOPPER_FP8S, KERNEL_FLOATS, DType
 
 # Making a user context is not thread-safe, so that of the plans is made when jaxops is imported.
 from jaxops._core.mosaic import plans  # noqa: F401
@@ -25,9 +25,10 @@ _SMALL_HOPPER = dataclasses.replace(describe((9, 0)), multiprocessors=2)
 _interpreter_lock = threading.Lock()
 
 
-def pallas_kernel(module_name: str) -> Kernel:
+def pallas_kernel(module_name: str, dtypes: tuple[DType, ...] = ()) -> Kernel:
     """Wraps a module with `run`, `refusal` and `drawback`, each taking `(operands, options)`.
 
+    It serves floats, Hopper's fp8 and the further `dtypes`.
     The module is imported at the first use, because importing Pallas is slow.
     """
     module = functools.partial(importlib.import_module, module_name)
@@ -37,9 +38,9 @@ def pallas_kernel(module_name: str) -> Kernel:
             return "it needs an NVIDIA GPU"
         if not all(is_static(operand.shape) for operand in jax.tree.leaves(operands)):
             return "a size is symbolic"
-        if reason := dtype_refusal(operands, options, KERNEL_FLOATS + HOPPER_FP8S):
+        if reason := dtype_refusal(operands, options, KERNEL_FLOATS + HOPPER_FP8S + dtypes):
             return reason
-        if platform == "cuda" and (reason := _missing_instructions(operands, options)):
+        if platform == "cuda" and (reason := _missing_instructions(operands, options, dtypes)):
             return reason
         with assume_chip(_chip_for(platform)):
             return module().refusal(operands, options)
@@ -64,11 +65,11 @@ def _chip_for(platform: str) -> Chip:
     return dataclasses.replace(requested_chip() or _SMALL_HOPPER, interpreted=True)
 
 
-def _missing_instructions(operands: Any, options: Any) -> str | None:
+def _missing_instructions(operands: Any, options: Any, dtypes: tuple[DType, ...]) -> str | None:
     chip = target_chip()
     if Instructions.MMA not in chip.instructions:
         return f"it needs sm_80 or later, and the target is {chip.name}"
-    has_fp8 = dtype_refusal(operands, options, KERNEL_FLOATS) is not None
+    has_fp8 = dtype_refusal(operands, options, KERNEL_FLOATS + dtypes) is not None
     if has_fp8 and Instructions.FP8 not in chip.instructions:
         return f"its fp8 conversions need sm_89 or later, and the target is {chip.name}"
     return None

@@ -29,12 +29,15 @@ class Layout:
     @staticmethod
     @functools.cache
     def of(
-        *axes: AxisLayout, lane_order: Shape | None = None, register_width: int | None = None
+        *axes: AxisLayout,
+        lane_order: tuple[int | None, ...] | None = None,
+        register_width: int | None = None,
     ) -> "Layout":
         """Spare warps and lanes repeat the work of the others.
 
-        `lane_order` lists the axes from the slowest lane index to the fastest. `register_width` is
-        the length of one vector register, by default the last axis's whole `vector_width`.
+        `lane_order` lists the axes from the slowest lane index to the fastest. None stands for the
+        spare lanes, which otherwise come first. `register_width` is the length of one vector
+        register, by default the last axis's whole `vector_width`.
         """
         spans = tuple(axis.span for axis in axes)
         per_warp = tuple(axis.lanes * axis.vector_width for axis in axes)
@@ -51,12 +54,16 @@ class Layout:
         def spare(copies: int) -> list[plgpu.Replicated]:
             return [plgpu.Replicated(copies)] if copies > 1 else []
 
+        order = lane_order or tuple(range(len(axes)))
+        spare_lanes = spare(LANES // math.prod(axis.lanes for axis in axes))
+        lanes = {None: spare_lanes} | {at: [dim] for at, dim in lane_dims.items()}
         mosaic = plgpu.Layout.TILED(
             tiling,
             warp_dims=(*spare(WARPS // math.prod(axis.warps for axis in axes)), *warp_dims),
-            lane_dims=(
-                *spare(LANES // math.prod(axis.lanes for axis in axes)),
-                *(lane_dims[at] for at in lane_order or range(len(axes)) if at in lane_dims),
+            lane_dims=tuple(
+                dim
+                for at in (order if None in order else (None, *order))
+                for dim in lanes.get(at, [])
             ),
             vector_dim=-1,
         )

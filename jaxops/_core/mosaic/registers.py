@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -16,6 +17,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 
 from jaxops._core.chip import target_chip
+from jaxops._core.dtypes import DType
 from jaxops._core.mosaic.layout import Layout
 from jaxops._core.mosaic.ptx import SCALAR, as_scalar
 from jaxops._core.mosaic.threads import LANES
@@ -139,6 +141,33 @@ def _butterfly(terms: Sequence[ir.Value]) -> list[ir.Value]:
         )
         for lane in range(LANES)
     ]
+
+
+def interleave_pairs(
+    pairs: Sequence[jax.Array], layout: Layout, result_layout: Layout, dtype: DType
+) -> jax.Array:
+    """Reads each 32-bit word as two 16-bit values, and puts the arrays' words side by side.
+
+    Each word of `layout` gives one register of `result_layout`.
+    """
+    rows, words = pairs[0].shape
+    shape = (rows, 2 * len(pairs) * words)
+    if target_chip().interpreted:
+        return lax.bitcast_convert_type(jnp.stack(pairs, -1), dtype).reshape(shape)
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout.mosaic,) * len(pairs),
+        return_type=plgpu.ShapeDtypeStruct(shape, dtype, result_layout.mosaic),
+    )
+    def emit(_: mgpu.LaunchContext, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        values = ir.VectorType.get((2 * len(pairs),), mgpu_utils.dtype_to_ir_type(dtype))
+        own = (
+            [word for each in array.registers.flat for word in scalars_of(each)] for array in arrays
+        )
+        registers = [vector.bitcast(values, vector_of(words)) for words in zip(*own, strict=True)]
+        return from_registers(registers, shape, result_layout.mosaic.to_mgpu())
+
+    return emit(*pairs)
 
 
 def any_not_finite(value: jax.Array, layout: Layout) -> jax.Array:

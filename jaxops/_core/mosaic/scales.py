@@ -1,4 +1,4 @@
-"""Loads the scale of the quantisation block in which each element of a tile lies."""
+"""Loads a grid's entry, such as a scale, for the block in which each element of a tile lies."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 
 from jaxops._core.chip import target_chip
+from jaxops._core.dtypes import E8M0, DType
 from jaxops._core.fp8 import unpack_scale
 from jaxops._core.mosaic.layout import Layout
 from jaxops._core.mosaic.ptx import SCALAR
@@ -38,8 +39,20 @@ def window_scales(
     windows: Sequence[Window],
     block: Sequence[int],
     column_stride: int = 1,
+    byte_dtype: DType = E8M0,
 ) -> jax.Array:
-    """The float32 scales for what `memory.load` gives for two windows of the matrix.
+    """`window_entries` as float32 scales. Bytes hold scales of `byte_dtype`."""
+    return unpack_scale(window_entries(ref, layout, windows, block, column_stride), byte_dtype)
+
+
+def window_entries(
+    ref: jax.Ref,
+    layout: Layout,
+    windows: Sequence[Window],
+    block: Sequence[int],
+    column_stride: int = 1,
+) -> jax.Array:
+    """The entries of a grid for what `memory.load` gives for two windows of the matrix.
 
     With a `column_stride`, there is one for that many columns, as after `registers.sum_vectors`.
     """
@@ -48,16 +61,20 @@ def window_scales(
         down = ScaleAxis(0, rows.start, block[0])
         across = ScaleAxis(1, columns.start, block[1], column_stride)
         shape = (rows.size, columns.size // column_stride)
-        return gather_scales(ref, layout, shape, [down, across])
+        return _gather(ref, layout, shape, [down, across])
 
     rows, columns = map(pieces, windows, (layout.spans[0], layout.spans[1] * column_stride))
     return lax.concatenate([lax.concatenate([part(r, c) for c in columns], 1) for r in rows], 0)
 
 
 def gather_scales(
-    ref: jax.Ref, layout: Layout, shape: Shape, axes: Sequence[ScaleAxis]
+    ref: jax.Ref, layout: Layout, shape: Shape, axes: Sequence[ScaleAxis], byte_dtype: DType = E8M0
 ) -> jax.Array:
     """Float32 scales from a 2-D ref. On the last axis, `start` is a whole number of registers."""
+    return unpack_scale(_gather(ref, layout, shape, axes), byte_dtype)
+
+
+def _gather(ref: jax.Ref, layout: Layout, shape: Shape, axes: Sequence[ScaleAxis]) -> jax.Array:
     starts = [jnp.int32(each.start) for each in axes]
     if target_chip().interpreted:
         indices = (
@@ -66,7 +83,7 @@ def gather_scales(
             + each.skip
             for start, each in zip(starts, axes, strict=True)
         )
-        return unpack_scale(ref[...][tuple(indices)])
+        return ref[...][tuple(indices)]
 
     # Pallas has no gather.
     @plgpu.inline_mgpu(
@@ -79,7 +96,7 @@ def gather_scales(
         tiled, int32 = layout.mosaic.to_mgpu(), ir.IntegerType.get_signless(32)
         last_axis, width = len(shape) - 1, tiled.vector_length
         varies_in_register = any(
-            each.axis == last_axis and count > 1 and each.block_size % width
+            each.axis == last_axis and count > 1 and each.block_size % (width * each.stride)
             for each, count in zip(axes, ref.shape, strict=True)
         )
 
@@ -106,4 +123,4 @@ def gather_scales(
         ]
         return from_registers(registers, shape, tiled, mgpu_utils.is_signed(ref.dtype))
 
-    return unpack_scale(gather(ref, starts))
+    return gather(ref, starts)

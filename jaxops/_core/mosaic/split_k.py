@@ -52,11 +52,14 @@ class Reduction:
 
     @property
     def size_in_bytes(self) -> int:
-        return self.matrices * self.outputs * self.terms * self.a_dtype.itemsize
+        return self.bytes_of(self.matrices * self.outputs * self.terms)
 
     @property
     def row_bytes(self) -> int:
-        return (self.outputs if self.transposed else self.terms) * self.a_dtype.itemsize
+        return self.bytes_of(self.outputs if self.transposed else self.terms)
+
+    def bytes_of(self, elements: int) -> int:
+        return elements * jax.dtypes.itemsize_bits(self.a_dtype) // 8
 
 
 class Steps(NamedTuple):
@@ -155,7 +158,7 @@ def plan_split_k(
     tiles = problem.matrices * ceil_div(problem.outputs, tile_outputs)
     steps = max(1, problem.terms // step_terms)
     bandwidth = _BYTES_PER_MICROSECOND_PER_MULTIPROCESSOR * chip.multiprocessors
-    step_bytes = tile_outputs * step_terms * problem.a_dtype.itemsize
+    step_bytes = problem.bytes_of(tile_outputs * step_terms)
     # Large steps take longer, and so do those made of two-byte loads.
     step_latency = _STEP_MICROSECONDS * max(1, step_bytes / _STEP_BYTES)
     step_latency *= 2 if problem.row_bytes % 4 else 1

@@ -44,6 +44,11 @@ class TensorCoreTile:
     terms_per_lane: int
     terms_per_load: int
     """The neighbouring terms that one aligned load can take."""
+    matrix_is_left: bool = False
+    """Whether an instruction takes 16 rows and 8 vectors, and not the other way round.
+
+    That halves the instructions for up to eight vectors. It needs two rows in each thread.
+    """
 
     @property
     def terms(self) -> AxisLayout:
@@ -60,6 +65,13 @@ class TensorCoreTile:
         return Layout.of(self.outputs, self.terms, register_width=self.terms_per_load)
 
     @property
+    def word_layout(self) -> Layout | None:
+        """For four-bit values, eight to a word, if each word makes one register of the matrix."""
+        if self.transposed or self.terms_per_load != 8:
+            return None
+        return Layout.of(self.outputs, self.terms._replace(vector_width=self.terms_per_lane // 8))
+
+    @property
     def vectors_layout(self) -> Layout:
         # A load takes at most eight of their 16-bit elements.
         width = min(8, self.terms_per_load)
@@ -67,6 +79,13 @@ class TensorCoreTile:
 
     @property
     def product_layout(self) -> Layout:
+        if self.matrix_is_left:
+            # Each lane of a group has the sums of two neighbouring vectors.
+            own = min(2, self.vector_lanes)
+            vectors = AxisLayout(lanes=self.vector_lanes // own, vector_width=own)
+            return Layout.of(
+                AxisLayout(warps=WARPS), vectors, self.outputs, lane_order=(2, None, 1)
+            )
         return Layout.of(
             AxisLayout(warps=WARPS),
             AxisLayout(lanes=self.vector_lanes),
@@ -101,35 +120,47 @@ class TensorCoreTile:
     def _emit(
         self, matrix: mgpu.FragmentedArray, vectors: mgpu.FragmentedArray, shape: Shape
     ) -> mgpu.FragmentedArray:
-        fragments = mgpu.MMALayouts(matrix.mlir_dtype)
-        float32 = mgpu_utils.dtype_to_ir_type(jnp.float32)
-        chain_terms = CHAINED_INSTRUCTIONS * TERMS_PER_INSTRUCTION
         outputs = _thread_elements(matrix).T if self.transposed else _thread_elements(matrix)
+        own_vectors, layout = _thread_elements(vectors), self.product_layout.mosaic.to_mgpu()
+        if self.matrix_is_left:
+            pairs = outputs.reshape(-1, 2, outputs.shape[1])
+            # The axes are the thread's vector, its output, and the neighbouring vectors.
+            sums = np.array(
+                [
+                    np.concatenate([_dot(pair, vector, matrix.mlir_dtype) for pair in pairs])
+                    for vector in own_vectors
+                ]
+            )
+            return _from_elements(sums[..., : self.vector_lanes].reshape(-1, 1), shape, layout)
+
         # A thread holds one vector or two. A single one fills both halves of the fragment.
-        own_vectors = _thread_elements(vectors)
-        sums = np.empty((len(own_vectors), len(outputs), 2), object)
-        for output, terms in enumerate(outputs):
-            chains = []
-            for start in range(0, len(terms), chain_terms):
-                total = mgpu.FragmentedArray.splat(mgpu.c(0, float32), (64, 8), fragments.acc)
-                end = min(start + chain_terms, len(terms))
-                for first in range(start, end, TERMS_PER_INSTRUCTION):
-                    pairs = (slice(first, first + 2), slice(first + 2, first + 4))
-                    left = [own_vectors[half, pair] for pair in pairs for half in (0, -1)]
-                    total = mgpu.mma(
-                        total,
-                        _from_elements(left, (64, 16), fragments.lhs),
-                        _from_elements([terms[pair] for pair in pairs], (16, 8), fragments.rhs),
-                    )
-                chains.append(total)
-            total = functools.reduce(operator.add, chains)
-            halves = np.array([_elements(register) for register in total.registers.flat])
-            sums[:, output] = halves[: len(own_vectors)]
+        products = [_dot(own_vectors, terms, matrix.mlir_dtype) for terms in outputs]
+        sums = np.stack(products, 1)[: len(own_vectors)]
         # A lane now has the sums of two neighbouring groups, each for `outputs_per_lane` outputs.
         in_order = sums.reshape(len(own_vectors), -1, self.outputs_per_lane, 2).swapaxes(2, 3)
-        return _from_elements(
-            in_order.reshape(-1, self._product_width), shape, self.product_layout.mosaic.to_mgpu()
-        )
+        return _from_elements(in_order.reshape(-1, self._product_width), shape, layout)
+
+
+def _dot(left: np.ndarray, right: np.ndarray, dtype: ir.Type) -> np.ndarray:
+    """Multiplies a thread's one or two rows of terms by its one row, and its warp's likewise.
+
+    A lane gets `[2, 2]` sums: of its own two rows, with the right rows of two adjacent groups.
+    """
+    fragments, float32 = mgpu.MMALayouts(dtype), mgpu_utils.dtype_to_ir_type(jnp.float32)
+    chain_terms, chains = CHAINED_INSTRUCTIONS * TERMS_PER_INSTRUCTION, []
+    for start in range(0, len(right), chain_terms):
+        total = mgpu.FragmentedArray.splat(mgpu.c(0, float32), (64, 8), fragments.acc)
+        for first in range(start, min(start + chain_terms, len(right)), TERMS_PER_INSTRUCTION):
+            pairs = (slice(first, first + 2), slice(first + 2, first + 4))
+            halves = [left[half, pair] for pair in pairs for half in (0, -1)]
+            total = mgpu.mma(
+                total,
+                _from_elements(halves, (64, 16), fragments.lhs),
+                _from_elements([right[pair] for pair in pairs], (16, 8), fragments.rhs),
+            )
+        chains.append(total)
+    total = functools.reduce(operator.add, chains)
+    return np.array([_elements(register) for register in total.registers.flat])
 
 
 def _elements(register: ir.Value) -> np.ndarray:

@@ -22,17 +22,23 @@ _MOST_FLOAT32_VECTORS = {False: 8, True: 4}
 
 def refusal(operands: Operands, options: Options) -> str | None:
     vectors = min(MOST_VECTORS, batches.vector_count(operands))
-    rows, columns = operands.a.shape[-2:]
+    rows, columns = options.matrix_shape(operands.a)[-2:]
     tile_reach = min(rows, TALLEST_USUAL_TILE) * columns
     if max(tile_reach, vectors * columns, vectors * rows) >= INT32_LIMIT:
         return f"a tile of a {rows} by {columns} matrix would need 64-bit offsets"
+    if (
+        options.transpose
+        and operands.tensor_scale is not None
+        and operands.tensor_scale.shape[-2] > 1
+    ):
+        return "the tensor scale varies along the terms"
     return batches.refusal(operands, options)
 
 
 def drawback(operands: Operands, options: Options) -> str | None:
     """In these cases XLA's sums are short enough for the bound."""
     a, x = operands.a, operands.x
-    if a.dtype.itemsize == 1 or options.indexed:
+    if options.is_narrow(a) or options.indexed:
         return None
     vectors, terms, matrices = batches.vector_count(operands), x.shape[-1], math.prod(a.shape[:-2])
     is_many_small = matrices >= _MANY_MATRICES and a.size <= _SMALL_MATRIX_ELEMENTS * matrices

@@ -11,7 +11,6 @@ from jaxops._core.mosaic import memory
 from jaxops._core.mosaic.layout import Layout, slice_axis
 from jaxops._core.mosaic.plans import require
 from jaxops._core.mosaic.registers import sum_over_lanes, sum_vectors
-from jaxops._core.mosaic.scales import window_scales
 from jaxops._core.mosaic.split_k import Steps
 from jaxops._core.mosaic.threads import LANES, AxisLayout
 from jaxops._core.mosaic.tiling import Window
@@ -94,19 +93,17 @@ class FmaMainloop:
             value = memory.zero_repeats(own_layout, value, terms, axes.index(term_axis))
             return layout.broadcast(value, shape, axes)
 
-        matrix = memory.load(layout.without(0), tile.a, windows, jnp.float32, tile.code_type)
-        if tile.scale is not None and not self.sums_each_load:
-            matrix *= window_scales(tile.scale, layout.without(0), windows, tile.scale_block)
+        weights = tile.weights
+        matrix = weights.load(layout.without(0), windows, jnp.float32)
+        if weights.scale is not None and not self.sums_each_load:
+            matrix *= weights.scales(layout.without(0), windows)
         vectors = tile.load_vectors(layout.without(output_axis), terms, jnp.float32)
         products = spread(matrix, 0) * spread(vectors, output_axis)
         summed = self._sums_layout
         if self.sums_each_load:
             products = sum_vectors(products, layout, summed)
-            if tile.scale is not None:
-                width = self.columns.vector_width
-                scales = window_scales(
-                    tile.scale, summed.without(0), windows, tile.scale_block, width
-                )
+            if weights.scale is not None:
+                scales = weights.scales(summed.without(0), windows, self.columns.vector_width)
                 products *= summed.broadcast(scales, products.shape, [1, 2])
         # Added in a chain, each product fuses into a multiply-add.
         span = summed.spans[term_axis]

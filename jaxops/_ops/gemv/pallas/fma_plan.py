@@ -23,10 +23,10 @@ _LARGE_BYTES = 2**23
 # With fewer loads than this in flight, a thread cannot hide the memory's latency.
 _FEWEST_LOADS = 4
 _BYTES_IN_FLIGHT = 64
-# What a thread has registers for: rows, sums over all rows and vectors, and widened fp8 values.
+# What a thread has registers for: rows, sums over all rows and vectors, and widened narrow values.
 _MOST_THREAD_ROWS = 8
 _MOST_THREAD_SUMS = 64
-_MOST_FP8_ELEMENTS = 32
+_MOST_NARROW_ELEMENTS = 32
 # The rows that share a thread's loads of the vectors, where those loads are what limits it.
 _ROWS_SHARING_VECTORS = 4
 # Threads take further rows only while each multiprocessor still gets this many blocks.
@@ -69,7 +69,7 @@ def _along_rows(problem: Problem, chip: Chip) -> Schedule:
     threads_down = min(THREADS // step.threads, floor_power_of_two(problem.outputs))
 
     # Long rows may get a block for each step, so their steps count towards filling the chip.
-    is_long = problem.terms > _LONG_ROW and not problem.is_fp8
+    is_long = problem.terms > _LONG_ROW and not problem.is_narrow
     steps = problem.terms // step.terms if is_long else 1
     filling = problem.all_outputs * steps // (_WANTED_BLOCKS * threads_down * chip.multiprocessors)
     most_rows = min(filling, _MOST_THREAD_SUMS // sums_per_row, problem.outputs // threads_down)
@@ -89,16 +89,16 @@ def _along_rows(problem: Problem, chip: Chip) -> Schedule:
 
 def _budget(problem: Problem) -> _Budget:
     vectors = problem.vectors
-    if vectors == 1 and not problem.is_fp8:
+    if vectors == 1 and not problem.is_narrow:
         return _Budget(loads=16, widest=16)
     if vectors == 1:
-        widest = 8 if problem.has_wider_vectors else 16
+        widest = 8 if problem.has_wider_vectors or problem.per_word > 1 else 16
         width = min(widest, widest_vector(problem.terms, problem.a_dtype))
-        return _Budget(loads=min(8, _MOST_FP8_ELEMENTS // width), widest=widest)
+        return _Budget(loads=min(8, _MOST_NARROW_ELEMENTS // width), widest=widest)
     # Each load of the matrix comes with one of every vector.
     if problem.has_wider_vectors:
         return _Budget(loads=4, widest=4)
-    loads = 2 if problem.is_fp8 else 32 // ceil_power_of_two(vectors)
+    loads = 2 if problem.is_narrow else 32 // ceil_power_of_two(vectors)
     return _Budget(loads, widest=8 if vectors <= 4 else 2)
 
 
@@ -132,7 +132,7 @@ def _loads_per_step(problem: Problem, chip: Chip, step: _RowStep) -> int:
     if problem.vectors == 1 and step.vector_width * problem.a_dtype.itemsize <= 4:
         # A load of one register leaves room for twice as many.
         step = step._replace(loads=2 * step.loads)
-    if problem.is_fp8 and not problem.has_wider_vectors and problem.terms > 2 * step.terms:
+    if problem.is_narrow and not problem.has_wider_vectors and problem.terms > 2 * step.terms:
         # The block loops in any case, so its registers are better spent on further rows.
         return step.loads // 2
     if problem.terms <= _MEDIUM_ROW:
@@ -154,7 +154,7 @@ def _wanted_rows(problem: Problem, step: _RowStep) -> int:
 
 
 def _is_bound_by_vectors(problem: Problem, step: _RowStep) -> bool:
-    if problem.is_fp8:
+    if problem.is_narrow:
         # The exception is a whole row in full-width loads: on rows of 4,096, two rows a thread took
         # 20.4 us and four 21.0.
         return (step.threads, step.vector_width) != (THREADS, 16) or problem.terms > step.terms

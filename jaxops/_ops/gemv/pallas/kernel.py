@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxops._core import fp8
+from jaxops._core.blocks import block_sizes
 from jaxops._core.mosaic import memory
 from jaxops._core.mosaic.cluster import Cluster
 from jaxops._core.mosaic.column_sum import sum_columns
@@ -23,6 +23,7 @@ from jaxops._ops.gemv.pallas.mainloop import Tile, in_matrix_order
 from jaxops._ops.gemv.pallas.overflow import first_try, mend_overflow
 from jaxops._ops.gemv.pallas.plan import GemvPlan, plan
 from jaxops._ops.gemv.pallas.problem import Problem
+from jaxops._ops.gemv.pallas.weights import Weights
 from jaxops._ops.gemv.signature import Operands, Options
 
 
@@ -49,6 +50,7 @@ def run(operands: Operands, options: Options) -> jax.Array:
 
 def _problem(operands: Operands, options: Options) -> Problem:
     *batch, vectors, outputs = flat_result_shape(operands, options)
+    scale_dtype = None if operands.scale is None else operands.scale.dtype
     return Problem(
         matrices=prod(batch),
         vectors=vectors,
@@ -57,8 +59,9 @@ def _problem(operands: Operands, options: Options) -> Problem:
         transposed=options.transpose,
         a_dtype=options.code_type or operands.a.dtype,
         x_dtype=operands.x.dtype,
-        scale_dtype=None if operands.scale is None else operands.scale.dtype,
-        block=fp8.block_sizes(options.block, operands.a.shape),
+        scale_dtype=options.scale_type if scale_dtype == jnp.uint8 else scale_dtype,
+        block=block_sizes(options.block, options.matrix_shape(operands.a)),
+        has_tensor_scale=operands.tensor_scale is not None,
     )
 
 
@@ -86,17 +89,23 @@ def _run_block(
         lambda ref: memory.load(layout, ref, [vectors, outputs], jnp.float32),
         _epilogue_operands(refs),
     )
-    term_scales, output_scales = refs.scale, None
+    term_scales, output_scales = refs.scale, []
     if refs.scale is not None and not problem.scales_vary_with_terms:
-        term_scales, output_scales = None, _load_output_scales(plan, refs.scale, outputs)
+        term_scales, block_outputs = None, problem.block[problem.transposed]
+        output_scales.append(_load_output_scales(plan, refs.scale, outputs, block_outputs, options))
+    if refs.tensor_scale is not None:
+        output_scales.append(_load_output_scales(plan, refs.tensor_scale, outputs, 1, options))
     if jax.tree.leaves((epilogue_values, output_scales)):
         start_loads()
 
-    tile = Tile(refs.a, refs.x, vectors, outputs, options.code_type, term_scales, problem.block)
+    weights = Weights(
+        refs.a, options.code_type, term_scales, options.scale_type, refs.zero_point, problem.block
+    )
+    tile = Tile(weights, refs.x, vectors, outputs)
     steps = plan.split_k.steps(problem.terms, split, cluster.rank)
 
     def scaled(sums: jax.Array) -> jax.Array:
-        return sums if output_scales is None else sums * output_scales
+        return functools.reduce(jnp.multiply, output_scales, sums)
 
     def store(sums: jax.Array) -> None:
         result = math.combine(sums, *epilogue_values)
@@ -115,12 +124,16 @@ def _run_block(
     cluster.reduce_to_first(total, layout, finish)
 
 
-def _load_output_scales(plan: GemvPlan, ref: jax.Ref, outputs: Window) -> jax.Array:
+def _load_output_scales(
+    plan: GemvPlan, ref: jax.Ref, outputs: Window, block_outputs: int, options: Options
+) -> jax.Array:
     """For scales that are the same for all the terms of an output."""
     problem = plan.problem
-    along_outputs = ScaleAxis(1, outputs.start, problem.block[problem.transposed])
+    along_outputs = ScaleAxis(1, outputs.start, block_outputs)
     axes = in_matrix_order(problem.transposed, along_outputs, ScaleAxis(0, 0, problem.terms))
-    return gather_scales(ref, plan.mainloop.result_layout, plan.sums_shape, axes)
+    return gather_scales(
+        ref, plan.mainloop.result_layout, plan.sums_shape, axes, options.scale_type
+    )
 
 
 def _matrix_refs(refs: Operands, operands: Operands, matrix: list[Index]) -> Operands:

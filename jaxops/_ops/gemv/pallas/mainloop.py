@@ -7,25 +7,21 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxops._core.chip import Chip
-from jaxops._core.dtypes import DType
 from jaxops._core.mosaic import memory
 from jaxops._core.mosaic.layout import Layout
 from jaxops._core.mosaic.split_k import SplitK, Steps
 from jaxops._core.mosaic.tiling import Window
 from jaxops._ops.gemv.pallas.problem import Problem
+from jaxops._ops.gemv.pallas.weights import Weights
 
 
 class Tile(NamedTuple):
-    """The `vectors` and `outputs` of one block, and the 2-D refs of their matrix."""
+    """The `vectors` and `outputs` of one block, and the 2-D refs that it reads."""
 
-    a: jax.Ref
+    weights: Weights
     x: jax.Ref
     vectors: Window
     outputs: Window
-    code_type: DType | None
-    scale: jax.Ref | None
-    """Only scales that vary with the terms are the mainloop's to apply."""
-    scale_block: tuple[int, int]
     x_factor: float = 1.0
     """A power of two for the vectors."""
 
@@ -46,7 +42,7 @@ class Mainloop(Protocol):
 
     @property
     def scales_sums(self) -> bool:
-        """Whether `Tile.scale` goes on short sums, and not on the matrix's values."""
+        """Whether `Weights.scale` goes on short sums, and not on the matrix's values."""
 
     def narrowed(self) -> "Mainloop":
         """A slow one with the same `result_layout`, whose narrow loads need few registers."""

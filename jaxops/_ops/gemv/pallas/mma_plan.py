@@ -4,9 +4,16 @@ import math
 from typing import NamedTuple
 
 from jaxops._core.chip import Chip
+from jaxops._core.dtypes import FP8S
+from jaxops._core.formats import FORMATS
 from jaxops._core.mosaic.split_k import plan_split_k
-from jaxops._core.mosaic.tensor_core import GROUPS, TERMS_PER_INSTRUCTION, TensorCoreTile
-from jaxops._core.mosaic.threads import widest_vector
+from jaxops._core.mosaic.tensor_core import (
+    GROUPS,
+    LANES_PER_GROUP,
+    TERMS_PER_INSTRUCTION,
+    TensorCoreTile,
+)
+from jaxops._core.mosaic.threads import VECTOR_BYTES, WARPS, widest_vector
 from jaxops._core.shapes import ceil_div, floor_power_of_two
 from jaxops._ops.gemv.pallas import mma
 from jaxops._ops.gemv.pallas.mainloop import Schedule
@@ -19,6 +26,11 @@ _MOST_FMA_VECTORS_ON_ODD_ROWS = 4
 _TILE_REGISTERS = 128
 # Along rows, a thread takes at most this many spans a step, over all its rows.
 _MOST_THREAD_SPANS = 16
+# For integers and e2m1: a thread's loads in a step, the registers that these and their decoding
+# take, and the blocks that each multiprocessor must still get for threads to take further rows.
+_DECODED_LOADS = 8
+_DECODED_REGISTERS = 80
+_DECODED_BLOCKS = 3
 
 
 class _Tiling(NamedTuple):
@@ -50,14 +62,19 @@ _ROW_RULES = {
 
 
 def plan_mma(problem: Problem, chip: Chip) -> Schedule | None:
-    has_odd_rows = not problem.transposed and problem.terms % 2 and not problem.is_fp8
+    has_odd_rows = not problem.transposed and problem.terms % 2 and not problem.is_narrow
     most_for_fma = _MOST_FMA_VECTORS_ON_ODD_ROWS if has_odd_rows else 1
-    if problem.vectors <= most_for_fma or not mma.has_exact_products(problem):
+    # Decoding two values at a time pays even for one vector.
+    decodes_pairs = problem.is_narrow and problem.a_dtype not in FP8S and not problem.transposed
+    if problem.vectors <= most_for_fma and not decodes_pairs:
+        return None
+    if not mma.has_exact_products(problem):
         return None
     lanes = min(GROUPS, floor_power_of_two(problem.vectors))
-    tiling = (
-        _down_columns(problem, lanes) if problem.transposed else _along_rows(problem, chip, lanes)
-    )
+    if problem.transposed:
+        tiling = _down_columns(problem, lanes)
+    else:
+        tiling = (_along_decoded_rows if decodes_pairs else _along_rows)(problem, chip, lanes)
     fragments, span = tiling.fragments, tiling.fragments.terms.span
     if problem.outputs < tiling.outputs or problem.terms < span:
         return None
@@ -91,6 +108,29 @@ def _down_columns(problem: Problem, vector_lanes: int) -> _Tiling:
     return _Tiling(fragments, fragments.outputs.span, loads // terms_per_lane, _TILE_REGISTERS)
 
 
+def _along_decoded_rows(problem: Problem, chip: Chip, vector_lanes: int) -> _Tiling:
+    """A lane loads 16 bytes at once, or fewer if its warp's terms then share a scale."""
+    widest = VECTOR_BYTES * 8 // FORMATS[problem.a_dtype].bits
+    width = math.gcd(
+        problem.terms, widest, floor_power_of_two(problem.terms // (WARPS * LANES_PER_GROUP))
+    )
+    if problem.scales_vary_with_terms and not mma.holds_scaled_values(problem):
+        width = math.gcd(width, math.gcd(problem.block_terms, problem.terms) // LANES_PER_GROUP)
+    lane_terms = max(width, TERMS_PER_INSTRUCTION, problem.per_word)
+    register_terms = (
+        problem.per_word if problem.per_word > 1 else math.gcd(lane_terms, problem.terms)
+    )
+    fragments = TensorCoreTile(
+        False, vector_lanes, 1, lane_terms, register_terms, matrix_is_left=True
+    )
+    # Each row that a thread takes reuses its loads of the vectors.
+    is_tall = problem.all_outputs >= 4 * GROUPS * _DECODED_BLOCKS * chip.multiprocessors
+    rows = 4 if is_tall and problem.vectors > 1 and problem.outputs >= 4 * GROUPS else 2
+    loads = _DECODED_LOADS * (1 if lane_terms == widest else 2)
+    spans = min(loads // rows, ceil_div(problem.terms, fragments.terms.span))
+    return _Tiling(fragments, GROUPS * rows, spans, _DECODED_REGISTERS)
+
+
 def _along_rows(problem: Problem, chip: Chip, vector_lanes: int) -> _Tiling:
     width = widest_vector(problem.terms, problem.a_dtype)
     fragments = TensorCoreTile(
@@ -100,14 +140,14 @@ def _along_rows(problem: Problem, chip: Chip, vector_lanes: int) -> _Tiling:
         terms_per_lane=max(width, TERMS_PER_INSTRUCTION),
         terms_per_load=width,
     )
-    rule = _ROW_RULES[problem.is_fp8, problem.vectors > GROUPS]
+    rule = _ROW_RULES[problem.is_narrow, problem.vectors > GROUPS]
     wanted_spans = max(1, rule.loads * width // fragments.terms_per_lane)
     spans = min(wanted_spans, ceil_div(problem.terms, fragments.terms.span))
     wanted_tiles = rule.wanted_blocks * chip.multiprocessors
     filling = floor_power_of_two(problem.all_outputs // (GROUPS * wanted_tiles))
     rows = min(rule.most_rows, filling, _MOST_THREAD_SPANS // spans, problem.outputs // GROUPS)
     outputs = GROUPS * max(1, rows)
-    if not problem.is_fp8:
+    if not problem.is_narrow:
         return _Tiling(fragments, outputs, spans, _TILE_REGISTERS)
     # Two 16-byte loads of fp8 widen to 16 registers for each row of a thread. With two rows that
     # leaves none to spare, and in a cluster the second try after an overflow takes up to eight.

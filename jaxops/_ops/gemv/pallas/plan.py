@@ -48,8 +48,9 @@ class GemvPlan:
 
     @property
     def checks_for_overflow(self) -> bool:
-        scales_sums = self.mainloop.scales_sums or not self.problem.scales_vary_with_terms
-        return scales_sums and self.problem.unscaled_sums_can_overflow
+        problem = self.problem
+        scales_sums = self.mainloop.scales_sums or not problem.scales_vary_with_terms
+        return (scales_sums or problem.has_tensor_scale) and problem.unscaled_sums_can_overflow
 
 
 def plan(problem: Problem, chip: Chip) -> GemvPlan:

@@ -4,7 +4,8 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from jaxops._core.dtypes import FP8S, DType
+from jaxops._core.dtypes import DType
+from jaxops._core.formats import FORMATS
 from jaxops._core.mosaic.split_k import Reduction
 
 
@@ -14,10 +15,15 @@ class Problem(Reduction):
     scale_dtype: DType | None
     block: tuple[int, int]
     """The rows and columns of the matrix that share a scale."""
+    has_tensor_scale: bool = False
 
     @property
-    def is_fp8(self) -> bool:
-        return self.a_dtype in FP8S
+    def is_narrow(self) -> bool:
+        return self.a_dtype in FORMATS
+
+    @property
+    def per_word(self) -> int:
+        return FORMATS[self.a_dtype].per_word if self.is_narrow else 1
 
     @property
     def all_outputs(self) -> int:

@@ -95,8 +95,12 @@ class WgmmaMainloop:
         matrix_shape = in_matrix_order(self.transposed, TILE_OUTPUTS, steps.size)
         return pl.run_scoped(
             functools.partial(self._stream, tile, steps),
-            plgpu.SMEM((self.stages, *matrix_shape), tile.a.dtype, transforms=_SWIZZLED),
-            plgpu.SMEM((self.stages, vectors, steps.size), tile.a.dtype, transforms=_SWIZZLED),
+            plgpu.SMEM(
+                (self.stages, *matrix_shape), tile.weights.words.dtype, transforms=_SWIZZLED
+            ),
+            plgpu.SMEM(
+                (self.stages, vectors, steps.size), tile.weights.words.dtype, transforms=_SWIZZLED
+            ),
             plgpu.SMEM((TILE_OUTPUTS, vectors), jnp.float32),
             plgpu.Barrier(num_arrivals=2, num_barriers=self.stages),
         )
@@ -120,7 +124,7 @@ class WgmmaMainloop:
             stage = lax.rem(step, self.stages)
             terms = pl.ds(jnp.int32(steps.whole(step).start), steps.size)
             window = in_matrix_order(self.transposed, outputs, terms)
-            copy(tile.a.at[window], a_stages.at[stage], arrived.at[stage])
+            copy(tile.weights.words.at[window], a_stages.at[stage], arrived.at[stage])
             copy(tile.x.at[vectors, terms], x_stages.at[stage], arrived.at[stage])
 
         def add_step(step: Index, sums: jax.Array) -> jax.Array:
