@@ -19,6 +19,9 @@ from jaxops._core.sharding.axes import Axis, Labelling, MeshAxes, OnShard
 from jaxops._core.sharding.explicit import NO_MESH
 
 REMEDY = "wrap the call in jax.sharding.explicit_axes"
+# Of arrays that disagree, the one that would cost most to move has its way. XLA gathers all weights
+# in one collective, ahead of their use, while each move of vectors waits for the step before it.
+_COST_OF_MOVING_VECTORS = 8
 
 
 def obstacle(context: mlir.ModuleContext, mesh: AbstractMesh) -> str | None:
@@ -134,8 +137,12 @@ def _partition(
         specs = [[free * (len(axes) == takes_all) for axes in spec] for spec in specs]
         mesh = Mesh(mesh.devices.ravel(), free)
     wishes = list(zip([*labelling.inputs, *labelling.results], specs, strict=True))
-    # The largest array has its way, so that the fewest bytes move.
-    order = sorted(range(len(arrays)), key=lambda at: -arrays[at].size)
+
+    def cost_to_move(at: int) -> int:
+        has_batch = any(axis and axis.label in labelling.batch for axis in wishes[at][0])
+        return arrays[at].size * (_COST_OF_MOVING_VECTORS if has_batch else 1)
+
+    order = sorted(range(len(arrays)), key=cost_to_move, reverse=True)
     split = labelling.split([wishes[at] for at in order], mesh.shape, whole)
     input_shardings, result_shardings = (
         [NamedSharding(mesh, spec) for spec in labelling.specs(own, split, mesh.shape)]

@@ -38,6 +38,8 @@ class Axes:
     """Only the reference can work on a part of these, so a forced kernel has them gathered."""
     located: Collection[Hashable] = ()
     """A device is told where its part of these starts."""
+    batch: Collection[Hashable] = ()
+    """The labels of a product's vectors, which XLA would rather keep in place than the matrix."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Labelling:
         self._word_sizes = {
             a.label: a.per_word for own in inputs for a in own if a and a.per_word > 1
         }
-        self.whole_for_kernels = axes.whole_for_kernels
+        self.whole_for_kernels, self.batch = axes.whole_for_kernels, axes.batch
         self._located = [label for label in axes.located if label in self.extents]
         self.operand_count = len(inputs)
         positions = [_bind([label], (self.extents[label],)) for label in self._located]

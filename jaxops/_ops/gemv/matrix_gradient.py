@@ -101,7 +101,9 @@ def _axes(operands: Operands, options: Options) -> Axes:
     batch = range(-operands.down.ndim, -1)
     down, across = [*batch, "rows"], [*batch, "columns"]
     located = [options.stack_axis] if options.stack_axis else []
-    return Axes(Operands(down, across, down, down), [[*down, "columns"]], located=located)
+    return Axes(
+        Operands(down, across, down, down), [[*down, "columns"]], located=located, batch=batch
+    )
 
 
 def _on_shard(

@@ -25,7 +25,9 @@ def axes(operands: Operands, options: Options) -> Axes:
     grid = blocks.grid_labels(matrix, options.block, options.matrix_shape(operands.a))
     x, y = [*matrix[:-2], "terms"], [*matrix[:-2], "outputs"]
     located = ["stack", *(matrix[-2:] if isinstance(options.block, tuple) else ())]
-    return Axes(Operands(words, x, y, y, y, grid, y, grid, matrix), [y], located=located)
+    return Axes(
+        Operands(words, x, y, y, y, grid, y, grid, matrix), [y], located=located, batch=matrix[:-2]
+    )
 
 
 def on_shard(
