@@ -21,7 +21,12 @@ def array(*shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
 
-RECIPES = {"fp8": jaxops.Fp8(block=(128, 128)), "int4": jaxops.Int4(), "nvfp4": jaxops.Nvfp4()}
+RECIPES = {
+    "fp8": jaxops.Fp8(block=(128, 128)),
+    "int4": jaxops.Int4(),
+    "nvfp4": jaxops.Nvfp4(),
+    "mxfp4": jaxops.Mxfp4(),
+}
 
 
 def quantized(*shape, weights="fp8"):

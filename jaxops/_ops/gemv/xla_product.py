@@ -71,10 +71,13 @@ def _product(operands: Operands, options: Options, dtype: DType, on_cpu: bool) -
         # A GPU's threads share each such sum, which keeps its chains short.
         needs_chunks &= on_cpu
 
-    if not has_dot and multiply is dot and not is_at_most(a.size * options.per_word, STEP_ELEMENTS):
+    # XLA stores what a dot reads, and also e2m1's codes, as their decoding reads each twice.
+    is_stored = (not has_dot and multiply is dot) or options.code_type == jnp.float4_e2m1fn
+    if is_stored and not is_at_most(a.size * options.per_word, STEP_ELEMENTS):
         outputs = shape[-1 if options.transpose else -2]
         size = max(_CHUNK_TERMS, floor_power_of_two(STEP_ELEMENTS // outputs))
-        return _in_steps(dot, operands, options, dtype, _CHUNK_TERMS if needs_chunks else size)
+        size = _CHUNK_TERMS if needs_chunks else size
+        return _in_steps(multiply, operands, options, dtype, size)
     if not needs_chunks:
         return multiply(_matrix(operands, options, dtype), x, options, dtype)
     # With more vectors than this, the chunks' sums would outgrow the matrix. On a CPU, XLA would
@@ -150,7 +153,7 @@ def _cut(array: jax.Array, axis: int, size: int) -> jax.Array:
 
 
 def _in_steps(
-    dot: _Multiply, operands: Operands, options: Options, dtype: DType, size: int
+    multiply: _Multiply, operands: Operands, options: Options, dtype: DType, size: int
 ) -> jax.Array:
     """A loop that multiplies `size` terms at a time."""
     axis = -2 if options.transpose else -1
@@ -170,7 +173,7 @@ def _in_steps(
         x = lax.dynamic_slice_in_dim(operands.x, start, length, -1)
         part = Operands(a, x, scale=scale, zero_point=zero_point, tensor_scale=tensor_scale)
         own = dataclasses.replace(options, block=(own_sizes[0], own_sizes[1]))
-        return dot(_matrix(part, own, dtype), x, own, dtype)
+        return multiply(_matrix(part, own, dtype), x, own, dtype)
 
     sums = [_add_up(step, 0, steps)] if steps else []
     return functools.reduce(jnp.add, sums + ([step(steps, rest)] if rest else []))
