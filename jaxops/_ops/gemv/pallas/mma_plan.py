@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from jaxops._core.chip import Chip
 from jaxops._core.dtypes import FP8S
 from jaxops._core.formats import FORMATS
@@ -26,10 +28,9 @@ _MOST_FMA_VECTORS_ON_ODD_ROWS = 4
 _TILE_REGISTERS = 128
 # Along rows, a thread takes at most this many spans a step, over all its rows.
 _MOST_THREAD_SPANS = 16
-# For integers and e2m1: a thread's loads in a step, the registers that these and their decoding
-# take, and the blocks that each multiprocessor must still get for threads to take further rows.
-_DECODED_LOADS = 8
-_DECODED_REGISTERS = 80
+# For integers and e2m1: the registers that decoding takes, beside four for each load, and the
+# blocks that each multiprocessor must still get for threads to take further rows.
+_DECODING_REGISTERS = 24
 _DECODED_BLOCKS = 3
 
 
@@ -125,10 +126,13 @@ def _along_decoded_rows(problem: Problem, chip: Chip, vector_lanes: int) -> _Til
     )
     # Each row that a thread takes reuses its loads of the vectors.
     is_tall = problem.all_outputs >= 4 * GROUPS * _DECODED_BLOCKS * chip.multiprocessors
-    rows = 4 if is_tall and problem.vectors > 1 and problem.outputs >= 4 * GROUPS else 2
-    loads = _DECODED_LOADS * (1 if lane_terms == widest else 2)
-    spans = min(loads // rows, ceil_div(problem.terms, fragments.terms.span))
-    return _Tiling(fragments, GROUPS * rows, spans, _DECODED_REGISTERS)
+    # Decoding bounds these kernels, so short steps win: more blocks are resident to hide it.
+    is_e2m1, has_two_vectors = problem.a_dtype == jnp.float4_e2m1fn, problem.vectors > GROUPS
+    reuses = is_tall and problem.outputs >= 4 * GROUPS and (has_two_vectors or not is_e2m1)
+    rows = 4 if reuses else 2
+    wanted_spans = 1 if is_e2m1 or has_two_vectors else 2
+    spans = min(wanted_spans, ceil_div(problem.terms, fragments.terms.span))
+    return _Tiling(fragments, GROUPS * rows, spans, _DECODING_REGISTERS + 4 * rows * spans)
 
 
 def _along_rows(problem: Problem, chip: Chip, vector_lanes: int) -> _Tiling:
