@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.fp8 import block_sizes
+from jaxops._core.blocks import block_sizes
 from jaxops._core.quantized import Quantized
 
 

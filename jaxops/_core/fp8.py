@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxops._core.blocks import Block, block_sizes  # noqa: F401
+from jaxops._core.blocks import Block
 from jaxops._core.dtypes import E8M0, DType
 from jaxops._core.formats import FORMATS
 from jaxops._core.recipes import Fp8, Recipe

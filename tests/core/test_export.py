@@ -122,9 +122,9 @@ def test_explain_gives_the_remedy_that_keeps_a_kernel_in_an_export():
     assert "to export it, wrap the call in jax.sharding.explicit_axes" in call.reason
     with jax.set_mesh(x.sharding.mesh):
         wrapped = jax.sharding.explicit_axes(jaxops.rms_norm, in_sharding=P("i"))
-        assert "jaxops_rms_norm" in round_trip(wrapped, x).mlir_module()
+        assert "jaxops_rms_norm" in round_trip(wrapped, x, platforms=["cpu"]).mlir_module()
     with pytest.raises(ValueError, match="explicit_axes"):
-        round_trip(functools.partial(jaxops.rms_norm, implementation="ffi"), x)
+        round_trip(functools.partial(jaxops.rms_norm, implementation="ffi"), x, platforms=["cpu"])
 
 
 CACHED = """

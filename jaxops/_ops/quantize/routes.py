@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core import fp8
+from jaxops._core.blocks import block_sizes
 from jaxops._core.dtypes import DType
 from jaxops._core.shapes import merge_axes
 from jaxops._ops.quantize import reference
 from jaxops._ops.quantize.signature import Operands, Options
-from jaxops._ops.rms_norm import signature as norm
 
 # (x, packed scales, the rows and columns of a block, the fp8 dtype) -> bytes
 type Encode = Callable[[jax.Array, jax.Array, tuple[int, int], DType], jax.Array]
@@ -42,26 +42,7 @@ def quantize_by(
     codes = encode(
         x.reshape(*x_batch, *x.shape[-2:]),
         scale.reshape(*scale_batch, *scale.shape[-2:]),
-        fp8.block_sizes(recipe.block, x.shape),
+        block_sizes(recipe.block, x.shape),
         jnp.dtype(recipe.dtype),
     ).reshape(*batch, *x.shape[-2:])
     return [codes, scale] if given is None else [codes]
-
-
-def quantize_with(
-    operands: Operands,
-    options: Options,
-    *,
-    by_rows: Callable[[norm.Operands, norm.Options], Sequence[jax.Array]],
-    longest_row: float,
-    encode: Encode,
-) -> list[jax.Array]:
-    """`quantize_by` for the native handlers, whose norm also quantises rows without normalising."""
-
-    def through_norm(x: jax.Array, recipe: fp8.Fp8) -> Sequence[jax.Array]:
-        only_quantise = norm.Options((-1,), None, 0.0, jnp.dtype(jnp.float32), recipe)
-        return by_rows(norm.Operands(x, None, None, None), only_quantise)
-
-    return quantize_by(
-        operands, options, by_rows=through_norm, longest_row=longest_row, encode=encode
-    )
