@@ -75,8 +75,9 @@ def test_the_block_runs_kernels_and_has_plain_jaxs_gradients(tokens, has_gemv_ke
 
 
 @pytest.mark.parametrize("project", [plain_project, jaxops.gemv])
-def test_the_block_needs_no_more_collectives_than_plain_jax(project):
-    arguments, shardings = placed_arguments(64)
+@pytest.mark.parametrize("tokens", [8, 64], ids=["larger weights", "larger activations"])
+def test_the_block_needs_no_more_collectives_than_plain_jax(project, tokens):
+    arguments, shardings = placed_arguments(tokens)
     ours, plain = (
         collections.Counter(run_sharded(training_step(*ops, shardings), *arguments)[1])
         for ops in ((jaxops.rms_norm, project), (plain_norm, plain_project))

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
@@ -66,7 +67,9 @@ def lower(
     sharing = len(devices) // math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
 
     count = labelling.operand_count
-    call = partitioning.custom_partitioning(lambda *inputs: jax.jit(on_whole)(*inputs[:count]))
+    call = partitioning.custom_partitioning(
+        _and_false(lambda *inputs: jax.jit(on_whole)(*inputs[:count]))
+    )
     call.def_partition(
         functools.partial(_partition, on_shard, labelling, whole, mesh, devices),
         decode_shardings=False,
@@ -74,7 +77,15 @@ def lower(
     )
 
     def named(*operands: jax.Array) -> Any:
-        return call(*operands, *labelling.positions())
+        *results, never = call(*operands, *labelling.positions())
+        # XLA spreads shardings through elementwise ops first, and through a callback only along
+        # with the products. By then a weight's sharding may have reached a norm's neighbours. So
+        # arrays with the same axes meet in a select, which XLA drops once it has the shard's code.
+        for at, axes in enumerate(labelling.results):
+            for operand, own_axes in zip(operands, labelling.inputs, strict=False):
+                if own_axes == axes and operand.shape == results[at].shape:
+                    results[at] = lax.select(never, operand.astype(results[at].dtype), results[at])
+        return results
 
     # The persistent cache's key leaves the callback out, so the name must say what it computes.
     named.__name__ = (
@@ -84,6 +95,10 @@ def lower(
     with_devices = mlir.ShardingContext(sharing, tuple(devices[:sharing]))
     context = context.replace(module_context=module.replace(axis_context=with_devices))
     return _lower_without_mesh(context, *values, fn=jax.jit(named))
+
+
+def _and_false(fn: Callable[..., Sequence[jax.Array]]) -> Callable[..., list[Any]]:
+    return lambda *inputs: [*fn(*inputs), np.False_]
 
 
 def device_count(context: mlir.ModuleContext) -> int:
@@ -112,7 +127,7 @@ def _propagation_rule(partitioning: Any, labelling: Labelling) -> Any:
         )
 
     return partitioning.SdyShardingRule(
-        mappings("input", labelling.inputs), mappings("result", labelling.results)
+        mappings("input", labelling.inputs), mappings("result", [*labelling.results, []])
     )
 
 
@@ -127,6 +142,7 @@ def _partition(
     results: Sequence[jax.ShapeDtypeStruct],
 ) -> tuple[Mesh, Callable[..., Any], Any, Any]:
     """XLA's callback. XLA moves the arrays to the shardings that this returns."""
+    *results, _never = results
     arrays = [*inputs, *results]
     mesh, specs = _find_mesh(arrays, devices[: inputs[0].sharding.num_devices])
     every_device = mesh
@@ -156,7 +172,8 @@ def _partition(
     on_device = functools.partial(
         _without_mesh_p.bind, fn=labelling.on_device(on_shard, split), result_types=shard_types
     )
-    return every_device, on_device, result_shardings, tuple(input_shardings)
+    result_shardings.append(NamedSharding(mesh, jax.P()))
+    return every_device, _and_false(on_device), result_shardings, tuple(input_shardings)
 
 
 def _shard_shape(shape: Shape, sharding: NamedSharding) -> Shape:
