@@ -60,7 +60,9 @@ def _product(operands: Operands, options: Options, dtype: DType, on_cpu: bool) -
     needs_chunks = is_single and terms > max(_LONGEST_CHAIN, chunk)
     is_few = is_at_most(vectors, MOST_VECTORS)
 
-    dot = _two_row_dot if on_cpu and vectors == 1 and dtype == jnp.float32 else _dot
+    dot = _cpu_dot if on_cpu else _dot
+    if on_cpu and vectors == 1 and dtype == jnp.float32:
+        dot = _two_row_dot
     multiply = dot
     if on_cpu:
         sums_faster = a.dtype == dtype == jnp.float32
@@ -115,9 +117,19 @@ def _dot(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax.Arra
     return jnp.einsum(*spelling, precision=lax.Precision.HIGHEST, preferred_element_type=dtype)
 
 
+def _cpu_dot(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax.Array:
+    """JAX 0.11 has no transposed bfloat16 dot on a CPU unless the matrices' batch axes lead."""
+    batch = list(range(x.ndim - 1))
+    order = sorted(batch, key=lambda at: a.shape[at] == 1)
+    if order == batch or not options.transpose:
+        return _dot(a, x, options, dtype)
+    a, x = (jnp.moveaxis(each, order, batch) for each in (a, x))
+    return jnp.moveaxis(_dot(a, lax.optimization_barrier(x), options, dtype), batch, order)
+
+
 def _two_row_dot(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax.Array:
     """On a CPU, only a product with several rows gets XLA's fast routines."""
-    return _dot(a[None], jnp.stack([x, jnp.zeros_like(x)]), options, dtype)[0]
+    return _cpu_dot(a[None], jnp.stack([x, jnp.zeros_like(x)]), options, dtype)[0]
 
 
 def _in_chunks(
