@@ -35,14 +35,15 @@ def vector_count(operands: Operands) -> int:
     return prod(batch[axis] for axis in shared)
 
 
-def refusal(operands: Operands, options: Options) -> str | None:
+def refusal(operands: Operands, options: Options, most_vectors: int = MOST_VECTORS) -> str | None:
+    """`most_vectors` are those that the kernel takes in one pass over the matrix."""
     if not is_static(operands.a.shape[options.stack_axis or -2 :]):
         return "a size of the matrix is symbolic"
     vectors = vector_count(operands)
-    # For narrow weights, passes of 16 vectors beat XLA's product of widened float32 tiles.
-    if not is_at_most(vectors, MOST_VECTORS) and not options.is_narrow(operands.a):
+    # For narrow weights, several passes beat XLA's product of widened float32 tiles.
+    if not is_at_most(vectors, most_vectors) and not options.is_narrow(operands.a):
         return (
-            f"{vectors} vectors share a matrix, and more than {MOST_VECTORS} make a matrix product"
+            f"{vectors} vectors share a matrix, and more than {most_vectors} make a matrix product"
         )
     return None
 
@@ -66,9 +67,12 @@ def _as_one_stack(operands: Operands, stack_axis: int) -> Operands:
 
 
 def run_flat(
-    kernel: Callable[[Operands, Options], jax.Array], operands: Operands, options: Options
+    kernel: Callable[[Operands, Options], jax.Array],
+    operands: Operands,
+    options: Options,
+    most_vectors: int = MOST_VECTORS,
 ) -> list[jax.Array]:
-    """Calls a kernel that gives `[*batch, vectors, outputs]`, for at most 16 vectors.
+    """Calls a kernel that gives `[*batch, vectors, outputs]`, for `most_vectors` a pass.
 
     It gets the matrix operands as `[*batch, stack, rows, columns]`, and the others as
     `[*batch, vectors, length]`. Any of their leading sizes may be 1, and broadcasts.
@@ -78,8 +82,8 @@ def run_flat(
     batch, varying, shared = _batch_axes(operands)
     order = [*varying, *shared, len(batch)]
     vectors = vector_count(operands)
-    passes = ceil_div(vectors, MOST_VECTORS)
-    per_pass = ceil_div(vectors, passes) if is_static((vectors,)) else MOST_VECTORS
+    passes = ceil_div(vectors, most_vectors)
+    per_pass = ceil_div(vectors, passes) if is_static((vectors,)) else most_vectors
 
     def sort_axes(name: str, array: jax.Array) -> jax.Array:
         matrices = [array.shape[axis] for axis in varying]
