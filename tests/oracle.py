@@ -181,6 +181,13 @@ def check_gemv(result, a, x, y=None, *, alpha=1.0, beta=1.0, trans="N"):
     check_within(result, expected, bound * gemv(a, x, y, alpha=alpha, beta=beta, trans=trans))
 
 
+def check_prefill(result, q, x, trans="N"):
+    """`check_gemv`, where each weight may first be rounded to the precision of the vectors."""
+    rounding = 2.0 ** -(ml_dtypes.finfo(x.dtype).nmant + 1)
+    sizes = gemv(abs(exact(q)), abs(exact(x)), trans=trans)
+    check_within(result, gemv(q, x, trans=trans), (rounding + SUM_BOUND) * sizes)
+
+
 @np.errstate(all="ignore")
 def allclose(a, b, rtol=1e-5, atol=1e-8, equal_nan=False):
     return np.allclose(exact(a), exact(b), exact(rtol), exact(atol), equal_nan)

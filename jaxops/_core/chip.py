@@ -40,6 +40,8 @@ class Chip:
     largest_cluster: int
     """In blocks. It is 1 on a chip without clusters."""
     instructions: Instructions
+    mma_speedup: int
+    """Roughly the peak rate of bfloat16 products with float32 sums, over that of float32 ones."""
     interpreted: bool = False
     """Whether the kernels run in Pallas's interpreter, which has no inline PTX and no atomics."""
 
@@ -56,6 +58,7 @@ class _Architecture(NamedTuple):
     most_gpcs: int | None
     """The most groups of multiprocessors that any product has, or None without clusters."""
     instructions: Instructions
+    mma_speedup: int
 
 
 _AMPERE = Instructions.MMA
@@ -64,13 +67,13 @@ _BLACKWELL = _ADA | Instructions.TMA
 _HOPPER = _BLACKWELL | Instructions.WGMMA
 
 ARCHITECTURES = {
-    (7, 5): _Architecture(40, 64, 1024, None, Instructions.NONE),  # T4
-    (8, 0): _Architecture(108, 163, 2048, None, _AMPERE),  # A100
-    (8, 6): _Architecture(82, 99, 1536, None, _AMPERE),  # RTX 3090
-    (8, 9): _Architecture(128, 99, 1536, None, _ADA),  # RTX 4090
-    (9, 0): _Architecture(132, 227, 2048, 8, _HOPPER),  # H100
-    (10, 0): _Architecture(148, 227, 2048, 8, _BLACKWELL),  # B200
-    (12, 0): _Architecture(170, 99, 1536, 12, _BLACKWELL),  # RTX 5090
+    (7, 5): _Architecture(40, 64, 1024, None, Instructions.NONE, 0),  # T4
+    (8, 0): _Architecture(108, 163, 2048, None, _AMPERE, 16),  # A100
+    (8, 6): _Architecture(82, 99, 1536, None, _AMPERE, 2),  # RTX 3090
+    (8, 9): _Architecture(128, 99, 1536, None, _ADA, 2),  # RTX 4090
+    (9, 0): _Architecture(132, 227, 2048, 8, _HOPPER, 15),  # H100
+    (10, 0): _Architecture(148, 227, 2048, 8, _BLACKWELL, 30),  # B200
+    (12, 0): _Architecture(170, 99, 1536, 12, _BLACKWELL, 2),  # RTX 5090
 }
 # CUDA allows larger clusters only on request, and only on some chips.
 _PORTABLE_CLUSTER = 8
@@ -91,6 +94,7 @@ def describe(capability: Capability, multiprocessors: int | None = None) -> Chip
         row.threads_per_multiprocessor,
         min(_PORTABLE_CLUSTER, floor_power_of_two(gpc_size)),
         row.instructions,
+        row.mma_speedup,
     )
 
 

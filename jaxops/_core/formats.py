@@ -12,10 +12,16 @@ from jax import lax
 
 from jaxops._core.dtypes import E8M0, FP8S, KERNEL_FLOATS, DType, narrow, widen
 
-# Where each of eight neighbours lies in a word. Neighbouring pairs are 16 bits apart, so one shift
-# and one mask put a pair into the two halves of a GPU's register.
-_NIBBLE_SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)
 E4M3 = jnp.dtype(jnp.float8_e4m3fn)
+
+
+def _nibble_shift[Place: (int, jax.Array)](place: Place) -> Place:
+    """Where each of eight neighbours lies in a word.
+
+    Neighbouring pairs are 16 bits apart, so one shift and one mask put a pair into the two halves
+    of a GPU's register.
+    """
+    return (place & 1) * 16 + (place >> 1) * 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,14 +58,15 @@ class Format:
         if padding := -width % self.per_word:
             codes = xp.pad(codes, [*[(0, 0)] * len(leading), (0, padding)])
         eights = codes.reshape(*leading, (width + padding) // self.per_word, self.per_word)
-        nibbles = (eights[..., at].astype(np.uint32) << s for at, s in enumerate(_NIBBLE_SHIFTS))
+        nibbles = (eights[..., at].astype(np.uint32) << _nibble_shift(at) for at in range(8))
         words: Array = functools.reduce(xp.bitwise_or, nibbles)
         return words
 
     def unpack(self, words: jax.Array) -> jax.Array:
         if self.per_word == 1:
             return words
-        shifts = _NIBBLE_SHIFTS.reshape(*[1] * words.ndim, -1)
+        # With the shifts in a table, a CPU would not use its vectors, and take five times as long.
+        shifts = _nibble_shift(jnp.arange(8, dtype=jnp.uint32)).reshape(*[1] * words.ndim, -1)
         codes = ((words[..., None] >> shifts) & 15).astype(self.code_dtype)
         return codes.reshape(*words.shape[:-1], words.shape[-1] * self.per_word)
 
@@ -113,9 +120,11 @@ def _integer(dtype: DType) -> Format:
 
 def _decode_e2m1(codes: jax.Array) -> jax.Array:
     """The low three bits choose from 0, 0.5, 1, 1.5, 2, 3, 4 and 6."""
-    step = (codes & 7).astype(jnp.float32)
-    magnitude = jnp.maximum(jnp.maximum(step / 2, step - 2), 2 * step - 8)
-    return jnp.where(codes >= 8, -magnitude, magnitude)
+    code = codes.astype(jnp.int32)
+    normal = lax.bitcast_convert_type(((code & 7) << 22) + (126 << 23), jnp.float32)
+    # The two lowest have no leading bit. On a GPU, this is faster than a cast of integers.
+    magnitude = jnp.minimum(normal, 2 * normal - 1)
+    return jnp.where(code >= 8, -magnitude, magnitude)
 
 
 def _encode_e2m1(values: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from jaxops._core.shapes import Shape, is_at_most
 from jaxops._ops.gemv import groups, math
 from jaxops._ops.gemv.batches import batch_shape
 from jaxops._ops.gemv.signature import Operands, Options
-from jaxops._ops.gemv.xla_product import product
+from jaxops._ops.gemv.xla.product import product
 
 
 def gemv(operands: Operands, options: Options) -> list[jax.Array]:
@@ -23,7 +23,10 @@ def gemv(operands: Operands, options: Options) -> list[jax.Array]:
     )
     factors = operands._replace(y=None, alpha=None, beta=None)
     multiply = _indexed_product if options.indexed else product
-    return [math.combine(multiply(factors, options, dtype), *extras).astype(options.out_dtype)]
+    if not jax.tree.leaves(extras):
+        return [multiply(factors, options, dtype)]
+    unrounded = multiply(factors, options.unrounded(dtype), dtype)
+    return [math.combine(unrounded, *extras).astype(options.out_dtype)]
 
 
 def copies_no_more_than_the_stack(position: jax.Array, stack: Shape, stack_axis: int) -> bool:
@@ -59,7 +62,7 @@ def _indexed_product(operands: Operands, options: Options, dtype: DType) -> jax.
         position, stack, axis, batch, prod(options.matrix_shape(a)[-2:])
     )
     products = lax.map(step, sorted_groups)
-    result = jnp.zeros((prod(batch), products.shape[-1]), dtype)
+    result = jnp.zeros((prod(batch), products.shape[-1]), products.dtype)
     return (
         result.at[sorted_groups.members]
         .set(products, mode="drop")

@@ -1,0 +1,46 @@
+"""The rewrites of a product that pay on every platform, and then the platform's own choice."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._core.dtypes import DType, arithmetic_dtype
+from jaxops._core.shapes import is_at_most, is_static
+from jaxops._ops.gemv.signature import Operands, Options
+from jaxops._ops.gemv.xla import cpu, dots, gpu
+
+
+def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
+    """Of the matrix operands and `x`. The sums are in `dtype`, and then rounded to the result's."""
+    a, x = operands.a, operands.x
+    if jnp.issubdtype(dtype, jnp.complexfloating) and not jnp.iscomplexobj(a):
+        return _of_real_matrix(operands, options, dtype).astype(options.out_dtype)
+    if options.conjugate:
+        plain = dataclasses.replace(options, conjugate=False)
+        # A conjugate is a copy, so the smaller operand gets it.
+        if is_at_most(a.size, x.size):
+            return product(operands._replace(a=a.conj()), plain, dtype)
+        return product(operands._replace(x=x.conj()), plain, dtype).conj()
+    if not is_static(a.shape[-2:]) or a.size == 0:
+        return dots.at_once(dots.dot, operands, options, dtype).astype(options.out_dtype)
+
+    # Batch axes of size 1 can keep XLA's CPU backend from its fast routines.
+    arrays = jax.tree.leaves(operands)
+    ones = [at for at in range(x.ndim - 1) if all(each.shape[at] == 1 for each in arrays)]
+    result = lax.platform_dependent(
+        jax.tree.map(lambda each: each.squeeze(ones), operands),
+        cpu=lambda own: cpu.product(own, options, dtype).astype(options.out_dtype),
+        default=lambda own: gpu.product(own, options, dtype).astype(options.out_dtype),
+    )
+    return jnp.expand_dims(result, ones)
+
+
+def _of_real_matrix(operands: Operands, options: Options, dtype: DType) -> jax.Array:
+    """A complex vector is two real ones, which spares a complex copy of the matrix."""
+    x, real = operands.x, arithmetic_dtype(jnp.finfo(dtype).dtype)
+    if not jnp.iscomplexobj(x):
+        return product(operands, options.unrounded(real), real)
+    parts = operands.map_matrices(lambda each: each[None])._replace(x=jnp.stack([x.real, x.imag]))
+    return lax.complex(*product(parts, options.unrounded(real), real))
