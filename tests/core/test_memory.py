@@ -135,6 +135,26 @@ def test_no_matrix_is_widened(times, weights, vectors, trans, implementation):
     assert_follows_operands(jaxops.gemv, a, x, factor=1, **options)
 
 
+@pytest.mark.parametrize("weights", RECIPES)
+def test_a_prefill_widens_one_matrix_at_a_time(times, weights):
+    matrix = array(8192, 4096, dtype="bfloat16")
+    a, x = (
+        quantized(4 * times, *matrix.shape, weights=weights),
+        array(512, 1, 4096, dtype="bfloat16"),
+    )
+    result = jax.eval_shape(jaxops.gemv, a, x)
+    # Besides, there are the matrix's own words and the result in another order.
+    most = 2 * size_in_bytes(matrix) + size_in_bytes(result)
+    assert temporary_bytes(jaxops.gemv, a, x, implementation="xla") <= most
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_a_conjugate_matrix_is_not_copied(times, dtype):
+    with jax.enable_x64(True):
+        a, x = array(8000 * times, 2000, dtype=dtype), array(8000 * times, dtype=dtype)
+        assert_follows_operands(jaxops.gemv, a, x, factor=0.1, trans="C")
+
+
 @either
 def test_the_norm_and_its_derivatives(times, implementation):
     x, weight, options = array(2048 * times, 1024), array(1024), {"implementation": implementation}

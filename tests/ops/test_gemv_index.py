@@ -30,6 +30,18 @@ def test_equals_indexing_first(run, stack_shape, index, x_batch, trans):
     oracle.check_gemv(run(indexed, stack, x, np.array(index)), picked, x, trans=trans)
 
 
+@pytest.mark.parametrize("shares", [(1, 1, 1, 1), (1, 0, 20, 6), (0, 0, 0, 1)], ids=str)
+def test_the_reference_groups_any_routing(shares):
+    experts, tokens, dy = normal(0, (4, 6, 8)), normal(1, (200, 8)), normal(2, (200, 6))
+    routes = np.random.default_rng(0).choice(4, 200, p=np.divide(shares, sum(shares)))
+    result, pull_back = jax.vjp(
+        lambda experts: jaxops.gemv(experts, tokens, index=routes, implementation="xla"), experts
+    )
+    oracle.check_gemv(np.asarray(result), experts[routes], tokens)
+    for number, gradient in enumerate(np.asarray(pull_back(dy)[0])):
+        oracle.check_gemv(gradient, tokens[routes == number].T, dy[routes == number].T)
+
+
 @pytest.mark.parametrize("index", [np.uint32(2**32 - 1), np.int8(-1), np.int32(2**31 - 1)])
 def test_any_integer_dtype(index):
     stack = normal(0, (3, 4, 4))

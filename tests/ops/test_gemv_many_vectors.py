@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._ops.gemv.xla import cpu, gpu, pieces
+from jaxops._ops.gemv.xla import cpu, gpu, pieces, product
 from tests import oracle
 from tests.ops.test_gemv import operands
 from tests.support import ON_GPU, full, normal, runnable_target
@@ -98,6 +98,19 @@ def test_prefill_of_weights_outside_float16s_range(gemv, weights, size, x_size):
     q = jaxops.quantize(normal(0, (8, 64), scale=size), RECIPES[weights])
     x = normal(1, (512, 64), "float16", x_size)
     oracle.check_prefill(gemv(q, x), q, x)
+
+
+def test_prefill_of_a_batch(gemv, monkeypatch):
+    monkeypatch.setattr(product, "_ROUNDED_ELEMENTS", 2**10)
+    q = jaxops.quantize(normal(0, (2, 4, 8, 64)), RECIPES["uint4"])
+    x = normal(1, (512, 1, 4, 64), "bfloat16")
+    oracle.check_prefill(gemv(q, x), q, x)
+
+
+def test_experts_short_of_a_prefill_are_not_rounded(gemv):
+    q, index = jaxops.quantize(normal(0, (2, 8, 64)), RECIPES["uint4"]), np.arange(1023) % 2
+    x = normal(1, (1023, 64), "bfloat16")
+    oracle.check_gemv(gemv(q, x, index=index), oracle.exact(q)[index], x)
 
 
 @pytest.mark.parametrize(("vectors", "out_dtype"), [(511, "bfloat16"), (512, "float32")])

@@ -6,19 +6,29 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops._core.shapes import Shape, ceil_div, round_up
+from jaxops._core.shapes import Shape, ceil_div, round_up, with_rank
+from jaxops._ops.gemv.prefill import PREFILL_VECTORS
 
 # The elements of matrices that one step of a loop works on.
 STEP_ELEMENTS = 2**22
 
 
-class Groups(NamedTuple):
-    """Tiles of vectors that share a matrix, laid out as `[step, tile]` for a loop."""
+class Tiles(NamedTuple):
+    """Tiles of vectors that share a matrix."""
 
     matrix: jax.Array
     """Each tile's flat position among the matrices."""
     members: jax.Array
-    """`[step, tile, place]`: flat positions in the batch. An empty place is out of bounds."""
+    """`[..., tile, place]`: flat positions in the batch. An empty place is out of bounds."""
+
+
+class Groups(NamedTuple):
+    first: jax.Array
+    """The members of each matrix's first tile. Together they make one batched product."""
+    rest: Tiles
+    """For the matrices that had more vectors, laid out as `[step, tile]` for a loop."""
+    steps: jax.Array
+    """How many steps of `rest` have members."""
 
 
 def flat_positions(own: Shape, batch: Shape) -> jax.Array:
@@ -45,18 +55,30 @@ def sort_into_groups(
     counts = jnp.zeros(count, jnp.int32).at[picked].add(1, mode="drop")
     bounds = jnp.cumulative_sum(counts, dtype=jnp.int32, include_initial=True)
 
-    # With tiles of the average group's size, full ones and partly filled ones are at most one a
-    # matrix each.
-    size = ceil_div(entries, count)
-    per_step = min(2 * count, ceil_div(STEP_ELEMENTS, max(1, matrix_size)))
-    tiles = jnp.arange(round_up(2 * count, per_step), dtype=jnp.int32).reshape(-1, per_step)
-    own_tiles = (counts + (size - 1)) // size
+    size = _tile_size(entries, count)
+
+    def members(matrix: jax.Array, tile_in_matrix: jax.Array | int) -> jax.Array:
+        start, end = bounds[matrix] + tile_in_matrix * size, bounds[matrix + 1]
+        places = start[..., None] + with_rank(jnp.arange(size, dtype=jnp.int32), start.ndim + 1)
+        return jnp.where(places < end[..., None], jnp.take(order, places, mode="clip"), entries)
+
+    most = max(1, (entries - 1) // size)
+    per_step = min(most, ceil_div(STEP_ELEMENTS, max(1, matrix_size)))
+    tiles = jnp.arange(round_up(most, per_step), dtype=jnp.int32).reshape(-1, per_step)
+    own_tiles = jnp.maximum(counts - 1, 0) // size
     ends = jnp.cumsum(own_tiles, dtype=jnp.int32)
     matrix = jnp.minimum(jnp.searchsorted(ends, tiles, side="right"), count - 1)
-    first = bounds[matrix] + (tiles - (ends - own_tiles)[matrix]) * size
-    places = first[..., None] + jnp.arange(size, dtype=jnp.int32)[None, None]
-    is_filled = places < bounds[matrix + 1][..., None]
-    return Groups(matrix, jnp.where(is_filled, jnp.take(order, places, mode="clip"), entries))
+    rest = Tiles(matrix, members(matrix, 1 + tiles - (ends - own_tiles)[matrix]))
+    first = members(jnp.arange(count, dtype=jnp.int32), 0)
+    return Groups(first, rest, (ends[-1] + (per_step - 1)) // per_step)
+
+
+def _tile_size(entries: int, count: int) -> int:
+    """Room for the average group and three standard deviations of an even, random choice."""
+    average = ceil_div(entries, count)
+    size = min(entries, average + 3 * math.isqrt(average) + 2)
+    # Empty places must not turn a call into a prefill, whose weights are rounded.
+    return size if entries >= PREFILL_VECTORS * count else min(size, PREFILL_VECTORS - 1)
 
 
 def gather_vectors(vectors: jax.Array, batch: Shape, members: jax.Array) -> jax.Array:

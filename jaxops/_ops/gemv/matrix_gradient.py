@@ -78,23 +78,25 @@ def _into_stack(
     down: jax.Array, across: jax.Array, position: jax.Array, batch: Shape, stack: Shape, axis: int
 ) -> jax.Array:
     matrix = (down.shape[-1], across.shape[-1])
-    total = jnp.zeros((prod(stack), *matrix), arithmetic_dtype(down.dtype))
-    if total.size == 0 or copies_no_more_than_the_stack(position, stack, axis):
+    if prod((*stack, *matrix)) == 0 or copies_no_more_than_the_stack(position, stack, axis):
         picked = groups.picked_matrices(position, stack, axis)
-        total = total.at[picked].add(
-            _outer_products(down, across, batch, picked.shape), mode="drop"
-        )
+        sums = _outer_products(down, across, batch, picked.shape)
+        total = jnp.zeros((prod(stack), *matrix), sums.dtype).at[picked].add(sums, mode="drop")
         return total.reshape(*stack, *matrix)
 
-    def step(total: jax.Array, own: groups.Groups) -> tuple[jax.Array, None]:
-        downs, acrosses = (
-            groups.gather_vectors(each, batch, own.members) for each in (down, across)
-        )
-        sums = _outer_products(downs, acrosses, own.members.shape, (len(own.matrix), 1))
-        return total.at[own.matrix].add(sums[:, 0]), None
+    def sums_of(members: jax.Array) -> jax.Array:
+        downs, acrosses = (groups.gather_vectors(each, batch, members) for each in (down, across))
+        return _outer_products(downs, acrosses, members.shape, (len(members), 1))[:, 0]
 
-    sorted_groups = groups.sort_into_groups(position, stack, axis, batch, prod(matrix))
-    return lax.scan(step, total, sorted_groups)[0].reshape(*stack, *matrix)
+    def step(total: jax.Array, tiles: groups.Tiles) -> tuple[jax.Array, None]:
+        return total.at[tiles.matrix].add(sums_of(tiles.members)), None
+
+    first, rest, steps = groups.sort_into_groups(position, stack, axis, batch, prod(matrix))
+    # A loop of `steps` trips would have no reverse derivative.
+    total = lax.cond(
+        steps > 0, lambda total: lax.scan(step, total, rest)[0], lambda total: total, sums_of(first)
+    )
+    return total.reshape(*stack, *matrix)
 
 
 def _axes(operands: Operands, options: Options) -> Axes:

@@ -49,22 +49,24 @@ def _indexed_product(operands: Operands, options: Options, dtype: DType) -> jax.
         return product(operands.map_matrices(pick)._replace(index=None), plain, dtype)
 
     batch = batch_shape(operands, options)
-
-    def step(own: groups.Groups) -> jax.Array:
-        def pick(matrices: jax.Array) -> jax.Array:
-            at = groups.flat_positions(matrices.shape[:-2], stack)[own.matrix]
-            return matrices.reshape(-1, *matrices.shape[-2:])[at][:, None]
-
-        vectors = groups.gather_vectors(x, batch, own.members)
-        return product(operands.map_matrices(pick)._replace(x=vectors, index=None), plain, dtype)
-
-    sorted_groups = groups.sort_into_groups(
+    outputs = options.matrix_shape(a)[-1 if options.transpose else -2]
+    first, rest, steps = groups.sort_into_groups(
         position, stack, axis, batch, prod(options.matrix_shape(a)[-2:])
     )
-    products = lax.map(step, sorted_groups)
-    result = jnp.zeros((prod(batch), products.shape[-1]), products.dtype)
-    return (
-        result.at[sorted_groups.members]
-        .set(products, mode="drop")
-        .reshape(*batch, products.shape[-1])
-    )
+
+    def store(result: jax.Array, matrices: Operands, members: jax.Array) -> jax.Array:
+        tiles = matrices.map_matrices(lambda each: each[..., None, :, :])._replace(
+            x=groups.gather_vectors(x, batch, members), index=None
+        )
+        return result.at[members].set(product(tiles, plain, dtype), mode="drop")
+
+    def step(number: jax.Array, result: jax.Array) -> jax.Array:
+        def pick(matrices: jax.Array) -> jax.Array:
+            at = groups.flat_positions(matrices.shape[:-2], stack)[rest.matrix[number]]
+            return matrices.reshape(-1, *matrices.shape[-2:])[at]
+
+        return store(result, operands.map_matrices(pick), rest.members[number])
+
+    result = jnp.zeros((prod(batch), outputs), options.out_dtype)
+    result = store(result, operands, first.reshape(*stack, -1))
+    return lax.fori_loop(jnp.int32(0), steps, step, result).reshape(*batch, outputs)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax import lax
 
 from jaxops._core import blocks
 from jaxops._core.dtypes import DType
-from jaxops._core.shapes import ceil_div, floor_power_of_two, is_at_most, round_up
+from jaxops._core.shapes import ceil_div, floor_power_of_two, is_at_most, is_static, round_up
 from jaxops._ops.gemv.groups import STEP_ELEMENTS
 from jaxops._ops.gemv.signature import Operands, Options
 from jaxops._ops.gemv.xla import dots
@@ -39,8 +40,9 @@ def is_too_large_to_widen(operands: Operands, options: Options) -> bool:
 
 def terms_to_widen(operands: Operands, options: Options) -> int:
     """The terms of one step, where a matrix is too large to widen at once."""
-    outputs = options.matrix_shape(operands.a)[dots.matrix_axes(options)[0]]
-    return max(CHUNK_TERMS, floor_power_of_two(STEP_ELEMENTS // outputs))
+    shape = options.matrix_shape(operands.a)
+    per_term = prod(shape) // operands.x.shape[-1] if is_static(shape) else max(shape[-2:])
+    return max(CHUNK_TERMS, floor_power_of_two(STEP_ELEMENTS // per_term))
 
 
 def in_chunks(
