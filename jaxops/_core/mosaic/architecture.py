@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 import jax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.extend.mlir import ir
 from jax.interpreters import mlir
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice
 
 from jaxops._core.chip import Chip
+from jaxops._core.sharding.without_mesh import lower_without_mesh
 
 type Launch = Callable[..., Sequence[jax.Array]]
 
@@ -32,7 +32,8 @@ def call_for_chip(
 ) -> list[jax.Array]:
     """`launch(*arrays)`, traced and lowered with `chip` as the abstract device."""
     shapes = tuple((each.shape, each.dtype) for each in output_types)
-    return list(_call_p.bind(*arrays, chip=chip, launch=launch, shapes=shapes))
+    device = _Gpu(chip.name, chip.multiprocessors, "gpu", "{}.{}".format(*chip.compute_capability))
+    return list(_call_p.bind(*arrays, fn=launch, device=device, shapes=shapes))
 
 
 # Inside `shard_map`, every array's type names the mesh, and the mesh names its device. A primitive
@@ -48,19 +49,4 @@ def _result_types(*avals: ShapedArray, shapes: Sequence[tuple], **_: object) -> 
     return [first.update(shape=shape, dtype=dtype, sharding=sharding) for shape, dtype in shapes]
 
 
-def _without_mesh(aval: ShapedArray) -> ShapedArray:
-    return ShapedArray(aval.shape, aval.dtype)
-
-
-def _lower(
-    context: mlir.LoweringRuleContext, *values: ir.Value, chip: Chip, launch: Launch, **_: object
-) -> Sequence[ir.Value]:
-    capability = "{}.{}".format(*chip.compute_capability)
-    device = _Gpu(chip.name, chip.multiprocessors, "gpu", capability)
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
-        avals_in, avals_out = jax.tree.map(_without_mesh, (context.avals_in, context.avals_out))
-        local = context.replace(avals_in=avals_in, avals_out=avals_out)
-        return mlir.lower_fun(launch, multiple_results=True)(local, *values)
-
-
-mlir.register_lowering(_call_p, _lower)
+mlir.register_lowering(_call_p, lower_without_mesh)

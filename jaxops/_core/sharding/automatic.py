@@ -18,6 +18,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jaxops._core.shapes import Shape, ceil_div
 from jaxops._core.sharding.axes import Axis, Labelling, MeshAxes, OnShard
 from jaxops._core.sharding.explicit import NO_MESH
+from jaxops._core.sharding.without_mesh import lower_without_mesh
 
 REMEDY = "wrap the call in jax.sharding.explicit_axes"
 # Of arrays that disagree, the one that would cost most to move has its way. XLA gathers all weights
@@ -30,11 +31,7 @@ def obstacle(context: mlir.ModuleContext, mesh: AbstractMesh) -> str | None:
     config = jax.config
     if context.lowering_parameters.for_export or context.backend is None:
         return f"an exported program cannot hold a kernel on automatic mesh axes; {REMEDY}"
-    if (
-        config.jax_enable_compilation_cache
-        and config.jax_compilation_cache_dir
-        and not config.jax_remove_custom_partitioning_ptr_from_cache_key
-    ):
+    if _has_persistent_cache() and not config.jax_remove_custom_partitioning_ptr_from_cache_key:
         return (
             "a kernel on automatic mesh axes would defeat the persistent cache; call "
             "jax.config.update('jax_remove_custom_partitioning_ptr_from_cache_key', True)"
@@ -88,13 +85,12 @@ def lower(
         return results
 
     # The persistent cache's key leaves the callback out, so the name must say what it computes.
-    named.__name__ = (
-        "jaxops_" + hashlib.sha256(identity.encode() + _source_digest()).hexdigest()[:32]
-    )
+    sources = _source_digest() if _has_persistent_cache() else b""
+    named.__name__ = "jaxops_" + hashlib.sha256(identity.encode() + sources).hexdigest()[:32]
     # JAX tells a lowering rule the devices only if the program as traced had such a call in it.
     with_devices = mlir.ShardingContext(sharing, tuple(devices[:sharing]))
     context = context.replace(module_context=module.replace(axis_context=with_devices))
-    return _lower_without_mesh(context, *values, fn=jax.jit(named))
+    return lower_without_mesh(context, *values, fn=jax.jit(named))
 
 
 def _and_false(fn: Callable[..., Sequence[jax.Array]]) -> Callable[..., list[Any]]:
@@ -183,21 +179,12 @@ def _shard_shape(shape: Shape, sharding: NamedSharding) -> Shape:
     return tuple(map(ceil_div, shape, counts))
 
 
-def _lower_without_mesh(
-    context: mlir.LoweringRuleContext, *values: Any, fn: Callable[..., Any], **_: Any
-) -> Any:
-    with jax.sharding.use_abstract_mesh(NO_MESH):
-        typed: Any = context.avals_in
-        avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in typed]
-        return mlir.lower_fun(fn)(context.replace(avals_in=avals), *values)
-
-
 # JAX traces the callback under the program's mesh. With explicit axes in it, each operation would
 # get a sharding constraint, which XLA no longer takes by then.
 _without_mesh_p = Primitive("without_mesh")
 _without_mesh_p.multiple_results = True
 _without_mesh_p.def_abstract_eval(lambda *_, fn, result_types: result_types)
-mlir.register_lowering(_without_mesh_p, _lower_without_mesh)
+mlir.register_lowering(_without_mesh_p, lower_without_mesh)
 
 
 def _find_mesh(
@@ -236,6 +223,10 @@ def _find_mesh(
 
 def _free_axes(mesh: AbstractMesh) -> MeshAxes:
     return tuple(a for a, size in mesh.shape.items() if size > 1 and a not in mesh.manual_axes)
+
+
+def _has_persistent_cache() -> bool:
+    return bool(jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir)
 
 
 @functools.cache

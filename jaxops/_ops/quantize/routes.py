@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxops._core import fp8
 from jaxops._core.blocks import block_sizes
 from jaxops._core.dtypes import DType
+from jaxops._core.recipes import Fp8
 from jaxops._core.shapes import merge_axes
 from jaxops._ops.quantize import reference
 from jaxops._ops.quantize.signature import Operands, Options
@@ -20,7 +21,7 @@ def quantize_by(
     operands: Operands,
     options: Options,
     *,
-    by_rows: Callable[[jax.Array, fp8.Fp8], Sequence[jax.Array]],
+    by_rows: Callable[[jax.Array, Fp8], Sequence[jax.Array]],
     longest_row: float,
     encode: Encode,
 ) -> list[jax.Array]:
@@ -31,9 +32,7 @@ def quantize_by(
     (x, given), recipe = operands, options.recipe
     group = fp8.row_group(recipe.block, x.shape)
     if given is None and group and group <= longest_row:
-        codes, scale = by_rows(
-            x.reshape(-1, group), fp8.Fp8(recipe.dtype, "row", recipe.scale_dtype)
-        )
+        codes, scale = by_rows(x.reshape(-1, group), Fp8(recipe.dtype, "row", recipe.scale_dtype))
         return [codes.reshape(x.shape), scale.reshape(*x.shape[:-1], -1)]
 
     scale = reference.find_scale(x, options) if given is None else given

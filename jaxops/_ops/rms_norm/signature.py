@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxops._core.dtypes import DType, promote
-from jaxops._core.fp8 import Fp8, row_group
+from jaxops._core.fp8 import row_group
+from jaxops._core.recipes import Fp8
 from jaxops._core.shapes import Shape
 from jaxops._core.sharding.axes import MeshAxes
 

@@ -17,6 +17,7 @@ from jaxops._core.mosaic.ptx import prefetch_to_l2
 from jaxops._core.mosaic.rows.tile import RowTile
 from jaxops._core.mosaic.threads import VECTOR_BYTES
 from jaxops._core.mosaic.tiling import Index, Selection, Window
+from jaxops._core.recipes import Fp8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +85,7 @@ class TileView:
     def constant(self, value: float, dtype: DType) -> float:
         return value
 
-    def find_scales(self, values: jax.Array, recipe: fp8.Fp8, ref: jax.Ref) -> jax.Array:
+    def find_scales(self, values: jax.Array, recipe: Fp8, ref: jax.Ref) -> jax.Array:
         """Stores the fp8 scale of each row or group in `ref`, and gives them as float32."""
         scales = fp8.scale_for(self.largest(fp8.finite_size(values)), recipe)
         layout, packed = self.tile.layout.without(scales.ndim), fp8.pack_scale(scales, recipe)

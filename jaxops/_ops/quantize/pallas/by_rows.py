@@ -17,6 +17,7 @@ from jaxops._core.mosaic.rows.tile import RowTile
 from jaxops._core.mosaic.rows.tile_plan import ONE_ARRAY, plan_tile
 from jaxops._core.mosaic.rows.view import TileView
 from jaxops._core.mosaic.tiling import Index
+from jaxops._core.recipes import Fp8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,7 @@ def plan(problem: Problem, chip: Chip) -> QuantizeRowsPlan:
     return QuantizeRowsPlan(problem, chip, plan_tile(problem.grid, problem.dtype, ONE_ARRAY, chip))
 
 
-def run(x: jax.Array, recipe: fp8.Fp8) -> list[jax.Array]:
+def run(x: jax.Array, recipe: Fp8) -> list[jax.Array]:
     """The bytes of a matrix, and the packed scale of each row."""
     rows, length = x.shape
     grid = RowGrid((rows,), axis=0, length=length, strided=False)
