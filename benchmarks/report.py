@@ -62,9 +62,19 @@ def _means(results: Sequence[Result]) -> list[dict[str, Any]]:
 def write(results: Sequence[Result], json_path: str | None, csv_path: str | None) -> None:
     rows = [result.as_row() for result in results]
     device = jax.local_devices()[0].device_kind
+    print_table(rows, device)
+    print("\n" + tabulate.tabulate(_means(results), "keys", "github", floatfmt=".2f"))
+    save(rows, device, json_path, csv_path)
+
+
+def print_table(rows: Sequence[dict[str, Any]], device: str) -> None:
     print(f"{device}, JAX {jax.__version__}; 'x peer' is the peer's time over ours\n")
     print(tabulate.tabulate(rows, headers="keys", tablefmt="github"))
-    print("\n" + tabulate.tabulate(_means(results), "keys", "github", floatfmt=".2f"))
+
+
+def save(
+    rows: Sequence[dict[str, Any]], device: str, json_path: str | None, csv_path: str | None = None
+) -> None:
     if json_path:
         script = pathlib.Path(sys.argv[0]).stem
         document = {"script": script, "device": device, "jax": jax.__version__, "results": rows}

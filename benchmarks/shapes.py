@@ -47,7 +47,7 @@ ALLCLOSE_TABLES = {"miopen": [as_text(shape) for shape in SHAPES["allclose"]["sh
 type Draw = Callable[[random.Random], str]
 
 
-def _random_sizes(rng: random.Random, rank: int) -> list[int]:
+def random_sizes(rng: random.Random, rank: int) -> list[int]:
     """10^3 to 10^8 elements. Half of the shapes have round sizes, as most in use have."""
     digits, multiple = rng.uniform(3, 8), rng.choice([1, 1, 8, 64])
     shares = [rng.uniform(0.1, 1) for _ in range(rank)]
@@ -57,13 +57,13 @@ def _random_sizes(rng: random.Random, rank: int) -> list[int]:
 
 def random_norm_shape(rng: random.Random) -> str:
     """A third have an axis after the normalised one."""
-    return f"{as_text(_random_sizes(rng, rng.choice([2, 2, 3])))}:1"
+    return f"{as_text(random_sizes(rng, rng.choice([2, 2, 3])))}:1"
 
 
 def random_gemv_shape(rng: random.Random) -> str:
     """A quarter are batches."""
-    return as_text(_random_sizes(rng, rng.choice([2, 2, 2, 3])))
+    return as_text(random_sizes(rng, rng.choice([2, 2, 2, 3])))
 
 
 def random_allclose_shape(rng: random.Random) -> str:
-    return as_text(_random_sizes(rng, rng.randint(1, 4)))
+    return as_text(random_sizes(rng, rng.randint(1, 4)))

@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.blocks import block_sizes
+from jaxops._core.blocks import Block, block_sizes
+from jaxops._core.dtypes import arithmetic_dtype
 from jaxops._core.quantized import Quantized
 
 
@@ -32,19 +33,20 @@ class Unpacked:
 
 type Matrix = jax.Array | Quantized | Unpacked
 
-_wide_einsum = functools.partial(
-    jnp.einsum, precision="highest", preferred_element_type=jnp.float32
-)
 # A matrix's axes for einsum: o runs over the outputs, and k over the terms of a sum. In a matrix
 # that is cut into blocks, O and K count the blocks, and o and k run within one.
 _AXES = {"N": "ok", "T": "ko"}
 _BLOCK_AXES = {"N": "OoKk", "T": "KkOo"}
 
 
-def rms_norm(x: jax.Array, weight: jax.Array, axis: Any = -1, eps: float = 1e-6) -> jax.Array:
+def rms_norm(
+    x: jax.Array, weight: jax.Array, axis: Any = -1, eps: float = 1e-6, out_dtype: Any = None
+) -> Any:
+    """`out_dtype` is None or an `Fp8` with float32 scales."""
     wide = x.astype(jnp.float32)
     inverse_rms = jax.lax.rsqrt(jnp.mean(wide * wide, axis, keepdims=True) + eps)
-    return (wide * inverse_rms * weight.astype(jnp.float32)).astype(x.dtype)
+    y = wide * inverse_rms * weight.astype(jnp.float32)
+    return y.astype(x.dtype) if out_dtype is None else quantize(y, out_dtype.dtype, out_dtype.block)
 
 
 def add_rms_norm(
@@ -55,16 +57,22 @@ def add_rms_norm(
     eps: float = 1e-6,
     out_dtype: Any = None,
 ) -> Any:
-    """`out_dtype` is None or a recipe by row."""
     total = x + residual
-    if out_dtype is None:
-        return rms_norm(total, weight, axis, eps), total
-    return quantize(rms_norm(total.astype(jnp.float32), weight, axis, eps), out_dtype.dtype), total
+    return rms_norm(total, weight, axis, eps, out_dtype), total
 
 
-def quantize(x: jax.Array, dtype: Any = jnp.float8_e4m3fn) -> Quantized:
-    scale = jnp.max(jnp.abs(x), -1, keepdims=True).astype(jnp.float32) / float(jnp.finfo(dtype).max)
-    return Quantized((x / scale).astype(dtype), scale, "row")
+def quantize(x: jax.Array, dtype: Any = jnp.float8_e4m3fn, block: Block = "row") -> Quantized:
+    largest = float(jnp.finfo(dtype).max)
+    if isinstance(block, str):
+        axes = {"tensor": None, "row": -1, "column": -2}[block]
+        scale = jnp.max(jnp.abs(x), axes, keepdims=True).astype(jnp.float32) / largest
+        return Quantized((x / scale).astype(dtype), scale, block)
+    rows, columns = block_sizes(block, x.shape)
+    blocks = _split_axis(_split_axis(x, -2, rows), -1, columns)
+    scale = jnp.max(jnp.abs(blocks), (-3, -1)).astype(jnp.float32) / largest
+    values = (blocks / scale[..., None, :, None]).astype(dtype)
+    values = values.reshape(*x.shape[:-2], -1, scale.shape[-1] * columns)
+    return Quantized(values[..., : x.shape[-2], : x.shape[-1]], scale, block)
 
 
 def _float32_allclose(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -75,12 +83,17 @@ def _float32_allclose(a: jax.Array, b: jax.Array) -> jax.Array:
 ALLCLOSE_SPELLINGS: tuple[Callable[..., jax.Array], ...] = (jnp.allclose, _float32_allclose)
 
 
-def gemv_spellings(*, quantized: bool, vectors: int = 1) -> list[Callable[..., jax.Array]]:
-    """Functions of `(a, x, trans="N")`, for a case in which `vectors` vectors meet each matrix."""
+def gemv_spellings(
+    *, quantized: bool, vectors: int = 1, for_cpu: bool = True
+) -> list[Callable[..., jax.Array]]:
+    """Functions of `(a, x, trans="N", dtype=x.dtype)`, where `vectors` vectors meet each matrix.
+
+    Some only work around XLA's CPU backend, and on a GPU they take seconds to compile.
+    """
     # The likeliest winner comes first, so that a benchmark can soon give up on the slow ones.
-    spellings: list[Callable[..., jax.Array]] = [_dot, _float32_dot]
+    spellings: list[Callable[..., jax.Array]] = [_dot, *[_float32_dot] * for_cpu]
     if vectors == 1:
-        spellings = [multiply_and_sum, _two_row_dot, *spellings]
+        spellings = [multiply_and_sum, *[_two_row_dot] * for_cpu, *spellings]
     if quantized:
         spellings += [_scale_the_vector, _scale_the_sums] if vectors == 1 else [_scale_the_sums]
     return spellings
@@ -126,56 +139,65 @@ def _with_one_scale(a: Quantized | Unpacked) -> Unpacked:
     return Unpacked(a.values, scale * a.tensor_scale, zero_point, None, (block[0], block[1]))
 
 
-def _dot(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
+def _dot(a: Matrix, x: jax.Array, trans: str = "N", dtype: Any = None) -> jax.Array:
     """The usual spelling."""
-    return jnp.einsum(f"...k,...{_AXES[trans]}->...o", x, widen(a, x.dtype), precision="highest")
+    spelling, matrix = f"...k,...{_AXES[trans]}->...o", widen(a, x.dtype)
+    return jnp.einsum(spelling, x, matrix, precision="highest", preferred_element_type=dtype)
 
 
-def _float32_dot(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
+def _float32_dot(a: Matrix, x: jax.Array, trans: str = "N", dtype: Any = None) -> jax.Array:
     """The operands come in the order in which XLA's CPU backend transposes neither."""
     matrix = widen(a, x.dtype)
     if trans == "N":
-        return _wide_einsum("...ok,...k->...o", matrix, x).astype(x.dtype)
-    return _wide_einsum("...k,...ko->...o", x, matrix).astype(x.dtype)
+        return _wide_einsum("...ok,...k->...o", matrix, x).astype(dtype or x.dtype)
+    return _wide_einsum("...k,...ko->...o", x, matrix).astype(dtype or x.dtype)
 
 
-def multiply_and_sum(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
+def multiply_and_sum(a: Matrix, x: jax.Array, trans: str = "N", dtype: Any = None) -> jax.Array:
     """XLA fuses the widening into this sum. A transpose before it would be a slow copy on a CPU."""
     outputs_axis, terms_axis = (-2, -1) if trans == "N" else (-1, -2)
-    terms = widen(a) * jnp.expand_dims(x.astype(jnp.float32), outputs_axis)
-    return jnp.sum(terms, terms_axis).astype(x.dtype)
+    wide = arithmetic_dtype(x.dtype)
+    terms = widen(a, wide) * jnp.expand_dims(x.astype(wide), outputs_axis)
+    return jnp.sum(terms, terms_axis).astype(dtype or x.dtype)
 
 
-def _two_row_dot(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
+def _two_row_dot(a: Matrix, x: jax.Array, trans: str = "N", dtype: Any = None) -> jax.Array:
     """On a CPU, XLA reads a bfloat16 matrix without widening it only if there are two vectors."""
     pair = jnp.stack([x, x])
     products = _wide_einsum(f"v...k,...{_AXES[trans]}->v...o", pair, widen(a, x.dtype))
-    return products[0].astype(x.dtype)
+    return products[0].astype(dtype or x.dtype)
 
 
-def _scale_the_vector(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
+def _scale_the_vector(a: Matrix, x: jax.Array, trans: str = "N", dtype: Any = None) -> jax.Array:
     """Each block of outputs gets its own scaled copy of the vector, and the matrix is only cast."""
     if not isinstance(a, Quantized | Unpacked):
-        return multiply_and_sum(a, x, trans)
+        return multiply_and_sum(a, x, trans, dtype)
     a = _with_one_scale(a)
     vector, scale = _vector_blocks(a, x, trans)
     scaled = vector[..., None, :, :].astype(jnp.float32) * scale.mT[..., None]
     spelling = f"...{_BLOCK_AXES[trans]},...OKk->...Oo"
-    return _unblock(_wide_einsum(spelling, _blocks(a, jnp.float32), scaled), a, x, trans)
+    return _unblock(
+        _wide_einsum(spelling, _blocks(a, jnp.float32), scaled), a, dtype or x.dtype, trans
+    )
 
 
-def _scale_the_sums(a: Matrix, x: jax.Array, trans: str = "N") -> jax.Array:
+def _scale_the_sums(a: Matrix, x: jax.Array, trans: str = "N", dtype: Any = None) -> jax.Array:
     """A two-row dot for each block of terms, whose results are then scaled and added."""
     if not isinstance(a, Quantized | Unpacked):
-        return multiply_and_sum(a, x, trans)
+        return multiply_and_sum(a, x, trans, dtype)
     a = _with_one_scale(a)
     vector, scale = _vector_blocks(a, x, trans)
     if vector.shape[-1] == 1:
         # With a scale for each term, there would be as many sums as products.
-        return _float32_dot(a, x, trans)
+        return _float32_dot(a, x, trans, dtype)
     rows = jnp.stack([vector] * (2 if x.ndim < a.values.ndim else 1))
     sums = _wide_einsum(f"v...Kk,...{_BLOCK_AXES[trans]}->v...KOo", rows, _blocks(a, x.dtype))
-    return _unblock(jnp.sum(sums[0] * scale[..., None], -3), a, x, trans)
+    return _unblock(jnp.sum(sums[0] * scale[..., None], -3), a, dtype or x.dtype, trans)
+
+
+def _wide_einsum(spelling: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    wide = arithmetic_dtype(left.dtype)
+    return jnp.einsum(spelling, left, right, precision="highest", preferred_element_type=wide)
 
 
 def _split_axis(array: jax.Array, axis: int, size: int) -> jax.Array:
@@ -202,6 +224,6 @@ def _vector_blocks(a: Unpacked, x: jax.Array, trans: str) -> tuple[jax.Array, ja
     return _split_axis(x, -1, rows), a.scale
 
 
-def _unblock(products: jax.Array, a: Unpacked, x: jax.Array, trans: str) -> jax.Array:
+def _unblock(products: jax.Array, a: Unpacked, dtype: Any, trans: str) -> jax.Array:
     outputs = a.values.shape[-2 if trans == "N" else -1]
-    return products.reshape(*products.shape[:-2], -1)[..., :outputs].astype(x.dtype)
+    return products.reshape(*products.shape[:-2], -1)[..., :outputs].astype(dtype)

@@ -51,6 +51,17 @@ def test_every_gemv_spelling_on_plain_jaxs_own_storage(recipe, trans):
         oracle.check_gemv(np.asarray(result), a, x, trans=trans)
 
 
+@pytest.mark.parametrize("block", ["tensor", "row", "column", (1, 8), (5, 8)], ids=str)
+def test_quantize_by_any_block(block):
+    x = normal(0, (2, 12, 20))
+    oracle.check_quantized(_peers.quantize(x, block=block), x, jaxops.Fp8(block=block))
+
+
+def test_the_cliffs_benchmark_runs():
+    printed = in_new_process("-m", "benchmarks.cliffs", "--count=4", "--digits=5")
+    assert "Of 4 calls" in printed
+
+
 @pytest.mark.parametrize("spelling", _peers.ALLCLOSE_SPELLINGS)
 def test_every_allclose_spelling(spelling):
     a = jnp.asarray(normal(0, 50, "bfloat16"))
