@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -53,7 +53,38 @@ def _scan_over_indices(product: Callable[..., jax.Array], stack: Any, x: jax.Arr
     return jax.lax.fori_loop(0, len(stack), lambda index, x: product(stack, x, index=index), x)
 
 
-def _contenders(dtype: str, recipe: Recipe | None, trans: Any, vectors: int) -> Iterator[Contender]:
+def _torch_has_kernel(recipe: Recipe, shape: Sequence[int]) -> bool:
+    is_int4 = recipe.format.dtype in (jnp.int4, jnp.uint4)
+    has_groups = recipe.block in [(1, size) for size in (32, 64, 128, 256)]
+    is_aligned = len(shape) == 2 and shape[0] % 8 == shape[1] % 256 == 0
+    return is_int4 and has_groups and is_aligned and runner.on_gpu() and runner.wants_peer("torch")
+
+
+def _torch_int4(recipe: Recipe) -> Contender:
+    """PyTorch's weights are `(code - 8) * scale + offset`, two codes to a byte."""
+    import torch
+
+    def product(packed: Any, grids: Any, x: Any) -> Any:
+        rows = torch._weight_int4pack_mm(x.view(-1, x.shape[-1]), packed, recipe.block[1], grids)
+        return rows.view(*x.shape[:-1], -1)
+
+    @jax.jit
+    def convert(a: jaxops.Quantized) -> tuple[jax.Array, jax.Array]:
+        least = jnp.iinfo(a.dtype).min
+        codes = (a.values.astype(jnp.int32) - least).astype(jnp.uint8)
+        zero_point = jnp.int32(0 if a.zero_point is None else a.zero_point) - least
+        grids = jnp.stack([a.scale.T, ((8 - zero_point) * a.scale).T], -1).astype(jnp.bfloat16)
+        return codes[:, ::2] << 4 | codes[:, 1::2], grids
+
+    contender = with_torch(
+        "torch", product, lambda codes, *rest: (torch._convert_weight_to_int4pack(codes, 8), *rest)
+    )
+    return dataclasses.replace(contender, prepare=lambda a, x: contender.prepare(*convert(a), x))
+
+
+def _contenders(
+    dtype: str, recipe: Recipe | None, trans: Any, vectors: int, shape: Sequence[int]
+) -> Iterator[Contender]:
     def contender(name: str, product: Callable[..., jax.Array]) -> Contender:
         return with_jax(
             name, functools.partial(_scan_over_slices, product) if _SCAN.value else product
@@ -69,7 +100,11 @@ def _contenders(dtype: str, recipe: Recipe | None, trans: Any, vectors: int) -> 
             yield dataclasses.replace(plain, prepare=lambda a, x: (_peers.unpack(a), x))
     if _SCAN.value:
         yield with_jax("jaxops", functools.partial(_scan_over_indices, ours))
-    if _SCAN.value or recipe is not None:
+    if _SCAN.value:
+        return
+    if recipe is not None:
+        if trans == "N" and dtype == "bfloat16" and _torch_has_kernel(recipe, shape):
+            yield _torch_int4(recipe)
         return
 
     def as_rows(a: Any, x: Any) -> Any:
@@ -108,7 +143,7 @@ def _case(dtype: str, weights: str, trans: str, vectors: int, text: str) -> Case
         make_arguments,
         bytes_of(jax.eval_shape(make_arguments, jax.random.key(0))),
         steps * jnp.dtype(dtype).itemsize * vectors * math.prod(batch) * outputs,
-        list(_contenders(dtype, recipe, trans, vectors)),
+        list(_contenders(dtype, recipe, trans, vectors, a_shape)),
         steps,
         is_program=bool(_SCAN.value),
     )

@@ -136,11 +136,12 @@ def random_call(seed, chip, most_elements):
     rows, length = math.prod(shape[:-1]), shape[-1]
     is_quantised = has_fp8 and rng.random() < 0.4
     if kind == "gemv":
-        trans, vectors = rng.choice("NT"), rng.choice([1, 1, 2, 5, 8, 11, 16])
+        trans, vectors = rng.choice("NT"), rng.choice([1, 1, 2, 5, 8, 11, 16, 21, 70, 150])
         x_dtype = rng.choice([dtype, dtype, rng.choice(DTYPES)])
         recipe = (
             _recipe(rng) if is_quantised else _narrow_recipe(rng) if rng.random() < 0.5 else None
         )
+        vectors = vectors if recipe else min(vectors, 16)
         return gemv(shape, trans, vectors, dtype, x_dtype, recipe)
     if kind == "allclose":
         rows, length = rng.choice([(1, rows * length), (rows, length)])
@@ -173,6 +174,9 @@ def one_of_each_kind(chip):
         gemv((203, 1056), "N", 1, recipe=jaxops.Nvfp4()),
         gemv((203, 1004), "N", 3, recipe=jaxops.Int8(symmetric=False)),
         gemv((1001, 136), "T", 1, x_dtype="float32", recipe=jaxops.Mxfp4()),
+        gemv((203, 1160), "N", 21, recipe=jaxops.Int4(), x_scale=2.0**120),
+        gemv((328, 136), "T", 5, x_dtype="float32", recipe=jaxops.Int4()),
+        gemv((328, 136), "T", 40, recipe=jaxops.Int8("column")),
     ]
     if Instructions.FP8 not in chip.instructions:
         return calls

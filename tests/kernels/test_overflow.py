@@ -42,9 +42,7 @@ def test_every_mainloop(run, dtype, vectors, block, trans):
     with override_plans(lambda plan: plans.append(plan) or plan):
         result = run(jaxops.gemv, a, x, trans=trans, out_dtype="float32")
     oracle.check_gemv(result, a, x, trans=trans)
-    has_scale_for_each_term = block == ("column" if trans == "N" else "row")
-    expected = FmaMainloop if vectors == 1 or has_scale_for_each_term else MmaMainloop
-    assert isinstance(plans[0].mainloop, expected)
+    assert isinstance(plans[0].mainloop, FmaMainloop if vectors == 1 else MmaMainloop)
 
 
 @pytest.mark.parametrize("sharing", [{"cluster_size": 2}, {"splits": 2}], ids=str)

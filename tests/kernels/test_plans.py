@@ -20,6 +20,7 @@ from jaxops._core.mosaic.split_k import Reduction, SplitK
 from jaxops._core.mosaic.tiling import strided_count
 from jaxops._ops.allclose.pallas import plan as allclose_plan
 from jaxops._ops.gemv.pallas import plan as gemv_plan
+from jaxops._ops.gemv.pallas.decoding_wgmma_plan import plan_decoding_wgmma
 from jaxops._ops.gemv.pallas.problem import Problem as GemvProblem
 from jaxops._ops.gemv.pallas.wgmma import WgmmaMainloop
 from jaxops._ops.quantize.pallas import by_rows
@@ -141,7 +142,7 @@ def test_norm_backward(chip, rng):
 
 
 def test_gemv(chip, rng):
-    for _ in range(PROBLEMS):
+    for _ in range(4 * PROBLEMS):
         *batch, rows, columns = sizes(rng, rng.choice([2, 2, 2, 3]), 8.5)
         transposed, x_dtype = rng.random() < 0.5, rng.choice(FLOATS)
         a_dtype = rng.choice(
@@ -152,10 +153,18 @@ def test_gemv(chip, rng):
             scale_dtype, block = rng.choice(FORMATS[a_dtype].scale_dtypes), rng.choice(BLOCKS)
             columns += -columns % FORMATS[a_dtype].per_word
         outputs, terms = (columns, rows) if transposed else (rows, columns)
-        vectors, terms = rng.choice([1, 8, 16, rng.randint(2, 15)]), min(terms, 2**21)
+        vectors, terms = (
+            rng.choice([1, 8, 16, rng.randint(2, 15), rng.randint(17, 128)]),
+            min(terms, 2**21),
+        )
         shape = (terms, outputs) if transposed else (outputs, terms)
         sums = (math.prod(batch), vectors, outputs, terms, transposed, a_dtype)
         problem = GemvProblem(*sums, x_dtype, scale_dtype, block_sizes(block, shape))
+        if a_dtype in FORMATS and rng.random() < 0.5:
+            zero_point_dtype = FORMATS[a_dtype].zero_point_dtype
+            problem = dataclasses.replace(problem, zero_point_dtype=zero_point_dtype)
+        if vectors > 16 and not plan_decoding_wgmma(problem, chip):
+            continue
         plan = gemv_plan.plan(problem, chip)
         vector_span, output_span = plan.mainloop.result_layout.spans
         assert vector_span <= vectors

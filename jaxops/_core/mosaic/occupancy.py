@@ -8,6 +8,7 @@ from jaxops._core.shapes import round_up
 MOST_REGISTERS = 255
 _REGISTER_FILE = 65536
 _REGISTER_ALLOCATION_UNIT = 8
+_RESERVED_BYTES_PER_BLOCK = 1024
 
 
 def resident_clusters(chip: Chip, cluster_size: int, blocks_per_multiprocessor: int = 1) -> int:
@@ -19,7 +20,9 @@ def resident_clusters(chip: Chip, cluster_size: int, blocks_per_multiprocessor: 
     return max(1, usable * blocks_per_multiprocessor // cluster_size)
 
 
-def blocks_per_multiprocessor(chip: Chip, registers: int) -> int:
+def blocks_per_multiprocessor(chip: Chip, registers: int, shared_memory_bytes: int = 0) -> int:
     """The blocks that fit when each thread uses this many registers."""
     allocated = round_up(min(registers, MOST_REGISTERS), _REGISTER_ALLOCATION_UNIT)
-    return min(chip.threads_per_multiprocessor, _REGISTER_FILE // allocated) // THREADS
+    threads = min(chip.threads_per_multiprocessor, _REGISTER_FILE // allocated)
+    capacity = chip.shared_memory_bytes + _RESERVED_BYTES_PER_BLOCK
+    return min(threads // THREADS, capacity // (shared_memory_bytes + _RESERVED_BYTES_PER_BLOCK))

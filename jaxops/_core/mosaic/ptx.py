@@ -1,7 +1,10 @@
 """Inline PTX, for the few instructions that Pallas does not offer."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -88,6 +91,17 @@ def start_loads() -> None:
 def opaque_zero() -> jax.Array | int:
     """A zero that the compiler cannot see through: the block's place on an axis that is unused."""
     return 0 if target_chip().interpreted else evaluate_ptx("mov.u32 $0, %ctaid.z;")
+
+
+def rolled_loop[T](count: int | jax.Array, body: Callable[[jax.Array, T], T], first: T) -> T:
+    """A `fori_loop` that is never unrolled, which would take registers for all its trips."""
+
+    def trip(number: jax.Array, carry: T) -> T:
+        if not target_chip().interpreted:
+            run_ptx('.pragma "nounroll";')
+        return body(number, carry)
+
+    return lax.fori_loop(0, count + opaque_zero(), trip, first)
 
 
 def prefetch_to_l2(ref: jax.Ref, *, aligned: bool) -> None:

@@ -170,6 +170,32 @@ def interleave_pairs(
     return emit(*pairs)
 
 
+def bytes_above_2_to_the_23(values: jax.Array, layout: Layout) -> jax.Array:
+    """Float32 2^23 plus the bytes, and plus 128 if they are signed, in one instruction each."""
+    is_signed = values.dtype == jnp.int8
+    if target_chip().interpreted:
+        return values.astype(jnp.float32) + (2**23 + 128 * is_signed)
+    int32, float32 = jnp.dtype("int32"), jnp.dtype("float32")
+
+    def widen(register: ir.Value) -> ir.Value:
+        floats = []
+        for four in itertools.batched(scalars_of(register), 4):
+            word_type = ir.VectorType.get((1,), mgpu_utils.dtype_to_ir_type(int32))
+            (word,) = scalars_of(vector.bitcast(word_type, vector_of((four * 4)[:4])))
+            word = arith.xori(word, mgpu.c(-0x7F7F7F80 * is_signed, word.type))
+            floats += [
+                mgpu_utils.inline_ptx(
+                    f"prmt.b32 $0, $1, 0x4B000000, {0x7440 + at};",
+                    word,
+                    result_types=mgpu_utils.dtype_to_ir_type(float32),
+                )
+                for at in range(len(four))
+            ]
+        return vector_of(floats)
+
+    return map_registers(widen, layout, [values], layout, values.shape)
+
+
 def any_not_finite(value: jax.Array, layout: Layout) -> jax.Array:
     """The same answer in all of a block's threads, at the cost of one barrier.
 

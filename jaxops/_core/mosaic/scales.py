@@ -12,9 +12,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 
-from jaxops._core.chip import target_chip
+from jaxops._core.chip import Instructions, target_chip
 from jaxops._core.dtypes import E8M0, DType
 from jaxops._core.fp8 import unpack_scale
+from jaxops._core.mosaic import memory
 from jaxops._core.mosaic.layout import Layout
 from jaxops._core.mosaic.ptx import SCALAR
 from jaxops._core.mosaic.registers import from_registers
@@ -28,9 +29,11 @@ class ScaleAxis(NamedTuple):
 
     axis: int
     start: Index
-    block_size: int
+    block_size: int = 1
     stride: int = 1
     skip: int = 0
+    clamps: bool = False
+    """Whether positions past the last block occur. They get its scale."""
 
 
 def window_scales(
@@ -42,7 +45,7 @@ def window_scales(
     byte_dtype: DType = E8M0,
 ) -> jax.Array:
     """`window_entries` as float32 scales. Bytes hold scales of `byte_dtype`."""
-    return unpack_scale(window_entries(ref, layout, windows, block, column_stride), byte_dtype)
+    return widen_scales(window_entries(ref, layout, windows, block, column_stride), byte_dtype)
 
 
 def window_entries(
@@ -51,6 +54,7 @@ def window_entries(
     windows: Sequence[Window],
     block: Sequence[int],
     column_stride: int = 1,
+    clamps: bool = False,
 ) -> jax.Array:
     """The entries of a grid for what `memory.load` gives for two windows of the matrix.
 
@@ -58,8 +62,8 @@ def window_entries(
     """
 
     def part(rows: Window, columns: Window) -> jax.Array:
-        down = ScaleAxis(0, rows.start, block[0])
-        across = ScaleAxis(1, columns.start, block[1], column_stride)
+        down = ScaleAxis(0, rows.start, block[0], clamps=clamps)
+        across = ScaleAxis(1, columns.start, block[1], column_stride, clamps=clamps)
         shape = (rows.size, columns.size // column_stride)
         return _gather(ref, layout, shape, [down, across])
 
@@ -71,7 +75,15 @@ def gather_scales(
     ref: jax.Ref, layout: Layout, shape: Shape, axes: Sequence[ScaleAxis], byte_dtype: DType = E8M0
 ) -> jax.Array:
     """Float32 scales from a 2-D ref. On the last axis, `start` is a whole number of registers."""
-    return unpack_scale(_gather(ref, layout, shape, axes), byte_dtype)
+    return widen_scales(_gather(ref, layout, shape, axes), byte_dtype)
+
+
+def widen_scales(scales: jax.Array, byte_dtype: DType) -> jax.Array:
+    """To float32. Bytes hold scales of `byte_dtype`."""
+    is_fp8 = scales.dtype == jnp.uint8 and byte_dtype != E8M0
+    if is_fp8 and Instructions.FP8 in target_chip().instructions:
+        return memory.convert(lax.bitcast_convert_type(scales, byte_dtype), jnp.float32)
+    return unpack_scale(scales, byte_dtype)
 
 
 def _gather(ref: jax.Ref, layout: Layout, shape: Shape, axes: Sequence[ScaleAxis]) -> jax.Array:
@@ -103,12 +115,14 @@ def _gather(ref: jax.Ref, layout: Layout, shape: Shape, axes: Sequence[ScaleAxis
         def index(number: int, position: Sequence[ir.Value], offset: int) -> ir.Value:
             if ref.shape[number] == 1:
                 return mgpu.c(0, ir.IndexType.get())
-            axis, _, block_size, stride, skip = axes[number]
+            axis, _, block_size, stride, skip, clamps = axes[number]
             at = arith.index_castui(int32, position[axis])
             at = arith.addi(at, mgpu.c(offset * (axis == last_axis), int32))
             at = arith.addi(arith.muli(at, mgpu.c(stride, int32)), starts[number].registers.item())
             block = arith.divui(at, mgpu.c(block_size, int32))
-            first = arith.index_castui(ir.IndexType.get(), block)
+            if clamps:
+                block = arith.minsi(block, mgpu.c(ref.shape[number] - 1 - skip, int32))
+            first = (arith.index_cast if clamps else arith.index_castui)(ir.IndexType.get(), block)
             return arith.addi(first, mgpu.c(skip, first.type))
 
         def load(position: Sequence[ir.Value], offset: int, copies: int) -> ir.Value:

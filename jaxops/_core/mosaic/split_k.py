@@ -15,7 +15,8 @@ from jax import lax
 from jaxops._core.chip import Chip
 from jaxops._core.dtypes import DType
 from jaxops._core.mosaic.occupancy import blocks_per_multiprocessor, resident_clusters
-from jaxops._core.mosaic.plans import cluster_buffer_bytes, require
+from jaxops._core.mosaic.plans import LaunchConfig, cluster_buffer_bytes, require
+from jaxops._core.mosaic.ptx import rolled_loop
 from jaxops._core.mosaic.tiling import Index, Window, strided_count
 from jaxops._core.shapes import ceil_div
 
@@ -29,7 +30,7 @@ _STEP_BYTES = 2**14
 _CLUSTER_MICROSECONDS = 0.5
 _LAUNCH_MICROSECONDS = 1.8
 # What a thread needs beside its tile, for addresses and counters.
-_OTHER_REGISTERS = 40
+OTHER_REGISTERS = 40
 # A cluster's buffers must leave room in shared memory for this many blocks.
 _FEWEST_RESIDENT_BLOCKS = 3
 # Blocks this short end together, however many waves they make.
@@ -96,12 +97,17 @@ class Steps(NamedTuple):
         """The sum of `step` over this worker's steps, in the layout of `zeros`."""
 
         def add(window: Window, sums: jax.Array) -> jax.Array:
-            if self.part_size is None:
+            if (size := self.part_size) is None:
                 return sums + step(window)
-            parts = Steps(window.size, self.part_size, worker=0, workers=1)
-            return sums + parts.add_up(
-                lambda part: step(Window(window.start + part.start, part.size)), zeros
-            )
+            whole, rest = divmod(window.size, size)
+
+            def add_part(part: Index, total: jax.Array) -> jax.Array:
+                return total + step(Window(window.start + part * size, size))
+
+            total = rolled_loop(whole, add_part, zeros) if whole else zeros
+            if rest:
+                total += step(Window(window.start + whole * size, rest))
+            return sums + total
 
         def add_whole(own_step: Index, sums: jax.Array) -> jax.Array:
             return add(self.whole(own_step), sums)
@@ -148,12 +154,13 @@ def plan_split_k(
     tile_outputs: int,
     step_terms: int,
     tile_registers: int,
-    cluster_registers: int = 0,
+    scratch_bytes: int = 0,
+    steps_in_flight: int = 1,
 ) -> SplitK:
     """Picks the cluster size and the splits by a model of waves of blocks.
 
     A wave that is too thin to saturate the memory is bound by latency, so blocks should either
-    all be resident at once, or be short. A thread needs `cluster_registers` more in a cluster.
+    all be resident at once, or be short.
     """
     tiles = problem.matrices * ceil_div(problem.outputs, tile_outputs)
     steps = max(1, problem.terms // step_terms)
@@ -161,13 +168,17 @@ def plan_split_k(
     step_bytes = problem.bytes_of(tile_outputs * step_terms)
     # Large steps take longer, and so do those made of two-byte loads.
     step_latency = _STEP_MICROSECONDS * max(1, step_bytes / _STEP_BYTES)
-    step_latency *= 2 if problem.row_bytes % 4 else 1
+    step_latency *= (2 if problem.row_bytes % 4 else 1) / steps_in_flight
+
+    def shared_memory_bytes(cluster_size: int) -> int:
+        sums = (problem.vectors, tile_outputs)
+        return LaunchConfig((tiles,), cluster_size, sums, scratch_bytes).shared_memory_bytes
 
     def most_resident(cluster_size: int) -> int:
-        registers = (
-            tile_registers + _OTHER_REGISTERS + (cluster_registers if cluster_size > 1 else 0)
-        )
-        return resident_clusters(chip, cluster_size, blocks_per_multiprocessor(chip, registers))
+        # The buffers of a cluster alone leave room for enough blocks.
+        size = shared_memory_bytes(cluster_size) if scratch_bytes else 0
+        blocks = blocks_per_multiprocessor(chip, tile_registers + OTHER_REGISTERS, size)
+        return resident_clusters(chip, cluster_size, blocks)
 
     def microseconds(each: SplitK) -> float:
         def wave(clusters: int) -> float:
@@ -188,7 +199,12 @@ def plan_split_k(
 
     def leaves_room(cluster_size: int) -> bool:
         buffers = cluster_buffer_bytes(cluster_size, (problem.vectors, tile_outputs))
-        return _FEWEST_RESIDENT_BLOCKS * buffers <= chip.shared_memory_bytes
+        # Padding can double the sums.
+        fits = (
+            cluster_size == 1
+            or shared_memory_bytes(cluster_size) + buffers <= chip.shared_memory_bytes
+        )
+        return fits and _FEWEST_RESIDENT_BLOCKS * buffers <= chip.shared_memory_bytes
 
     cluster_sizes = filter(leaves_room, range(1, chip.largest_cluster + 1))
     one_wave = most_resident(1) // tiles

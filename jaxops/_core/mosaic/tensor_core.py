@@ -7,8 +7,8 @@ in any slots of an MMA fragment, provided that the vectors use the same slots. T
 
 import dataclasses
 import functools
-import operator
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,12 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith
 
 from jaxops._core.chip import target_chip
+from jaxops._core.mosaic import tf32
+from jaxops._core.mosaic.fragments import as_array, as_words, from_thread_elements, thread_elements
 from jaxops._core.mosaic.layout import Layout
-from jaxops._core.mosaic.registers import from_registers
 from jaxops._core.mosaic.threads import WARPS, WIDEST_SUMMED_VECTOR, AxisLayout
 from jaxops._core.shapes import Shape
 
@@ -31,6 +33,17 @@ LANES_PER_GROUP = 4
 TERMS_PER_INSTRUCTION = 4
 # The tensor cores truncate as they add, so only this many instructions share an accumulator.
 CHAINED_INSTRUCTIONS = 8
+
+_MMA = """mma.sync.aligned.m16n8k{terms}.row.col.f32.{dtype}.{dtype}.f32
+    {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}};"""
+
+
+class WordLayouts(NamedTuple):
+    """For four-bit values: layouts with one element for each register of the decoded matrix."""
+
+    words: Layout
+    entries: Layout
+    """For scales and zero points. In registers of their own, equal ones are converted once."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +78,18 @@ class TensorCoreTile:
         return Layout.of(self.outputs, self.terms, register_width=self.terms_per_load)
 
     @property
-    def word_layout(self) -> Layout | None:
-        """For four-bit values, eight to a word, if each word makes one register of the matrix."""
-        if self.transposed or self.terms_per_load != 8:
+    def word_layouts(self) -> WordLayouts | None:
+        """If each word makes one register of the matrix."""
+        rows, columns = (
+            (self.terms, self.outputs) if self.transposed else (self.outputs, self.terms)
+        )
+        if (self.outputs_per_lane if self.transposed else self.terms_per_load) != 8:
             return None
-        return Layout.of(self.outputs, self.terms._replace(vector_width=self.terms_per_lane // 8))
+        words = columns._replace(vector_width=columns.vector_width // 8)
+        layout = functools.partial(
+            Layout.of, rows, words, lane_order=(1, 0) if self.transposed else None
+        )
+        return WordLayouts(layout(), layout(register_width=1))
 
     @property
     def vectors_layout(self) -> Layout:
@@ -84,7 +104,11 @@ class TensorCoreTile:
             own = min(2, self.vector_lanes)
             vectors = AxisLayout(lanes=self.vector_lanes // own, vector_width=own)
             return Layout.of(
-                AxisLayout(warps=WARPS), vectors, self.outputs, lane_order=(2, None, 1)
+                AxisLayout(warps=WARPS),
+                vectors,
+                self.outputs,
+                lane_order=(2, None, 1),
+                register_width=self._product_width,
             )
         return Layout.of(
             AxisLayout(warps=WARPS),
@@ -98,7 +122,7 @@ class TensorCoreTile:
         return min(self.outputs_per_lane, WIDEST_SUMMED_VECTOR)
 
     def multiply(self, matrix: jax.Array, vectors: jax.Array) -> jax.Array:
-        """Each warp's share of the product, as float32 `[warp, v, o]`."""
+        """Each warp's share of the product, as float32 `[warp, v, o]`. Float32 counts as TF32."""
         shape = (WARPS, vectors.shape[0], matrix.shape[int(self.transposed)])
         if target_chip().interpreted:
             return self._interpret(matrix.T if self.transposed else matrix, vectors)
@@ -112,7 +136,9 @@ class TensorCoreTile:
     def _interpret(self, matrix: jax.Array, vectors: jax.Array) -> jax.Array:
         """The interpreter has no MMA."""
         matrix, vectors = (
-            tile.astype(jnp.float32).reshape(len(tile), -1, WARPS, self.terms.span // WARPS)
+            tf32.truncate(tile.astype(jnp.float32)).reshape(
+                len(tile), -1, WARPS, self.terms.span // WARPS
+            )
             for tile in (matrix, vectors)
         )
         return jnp.einsum("oiwj,viwj->wvo", matrix, vectors, precision=lax.Precision.HIGHEST)
@@ -120,71 +146,40 @@ class TensorCoreTile:
     def _emit(
         self, matrix: mgpu.FragmentedArray, vectors: mgpu.FragmentedArray, shape: Shape
     ) -> mgpu.FragmentedArray:
-        outputs = _thread_elements(matrix).T if self.transposed else _thread_elements(matrix)
-        own_vectors, layout = _thread_elements(vectors), self.product_layout.mosaic.to_mgpu()
+        outputs = thread_elements(matrix).T if self.transposed else thread_elements(matrix)
+        own_vectors = thread_elements(vectors)
         if self.matrix_is_left:
             pairs = outputs.reshape(-1, 2, outputs.shape[1])
-            # The axes are the thread's vector, its output, and the neighbouring vectors.
-            sums = np.array(
-                [
-                    np.concatenate([_dot(pair, vector, matrix.mlir_dtype) for pair in pairs])
-                    for vector in own_vectors
-                ]
-            )
-            return _from_elements(sums[..., : self.vector_lanes].reshape(-1, 1), shape, layout)
+            # The axes are the thread's vector, the neighbouring vectors, and its output.
+            sums = np.array([np.vstack([_dot(pair, v) for pair in pairs]).T for v in own_vectors])
+            return from_thread_elements(sums[:, : self.vector_lanes], shape, self.product_layout)
 
         # A thread holds one vector or two. A single one fills both halves of the fragment.
-        products = [_dot(own_vectors, terms, matrix.mlir_dtype) for terms in outputs]
-        sums = np.stack(products, 1)[: len(own_vectors)]
+        sums = np.stack([_dot(own_vectors, terms) for terms in outputs], 1)[: len(own_vectors)]
         # A lane now has the sums of two neighbouring groups, each for `outputs_per_lane` outputs.
         in_order = sums.reshape(len(own_vectors), -1, self.outputs_per_lane, 2).swapaxes(2, 3)
-        return _from_elements(in_order.reshape(-1, self._product_width), shape, layout)
+        return from_thread_elements(in_order, shape, self.product_layout)
 
 
-def _dot(left: np.ndarray, right: np.ndarray, dtype: ir.Type) -> np.ndarray:
+def _dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Multiplies a thread's one or two rows of terms by its one row, and its warp's likewise.
 
     A lane gets `[2, 2]` sums: of its own two rows, with the right rows of two adjacent groups.
     """
-    fragments, float32 = mgpu.MMALayouts(dtype), mgpu_utils.dtype_to_ir_type(jnp.float32)
-    chain_terms, chains = CHAINED_INSTRUCTIONS * TERMS_PER_INSTRUCTION, []
-    for start in range(0, len(right), chain_terms):
-        total = mgpu.FragmentedArray.splat(mgpu.c(0, float32), (64, 8), fragments.acc)
-        for first in range(start, min(start + chain_terms, len(right)), TERMS_PER_INSTRUCTION):
-            pairs = (slice(first, first + 2), slice(first + 2, first + 4))
-            halves = [left[half, pair] for pair in pairs for half in (0, -1)]
-            total = mgpu.mma(
-                total,
-                _from_elements(halves, (64, 16), fragments.lhs),
-                _from_elements([right[pair] for pair in pairs], (16, 8), fragments.rhs),
+    float32, dtype = mgpu_utils.dtype_to_ir_type(jnp.float32), right[0].type
+    code = _MMA.format(
+        terms=256 // mgpu_utils.bitwidth(dtype), dtype="tf32" if dtype == float32 else dtype
+    )
+    # An instruction takes two registers of each row, and the left rows take turns.
+    top, bottom, column = (as_array(as_words(row)) for row in (left[0], left[-1], right))
+    operands = np.hstack([np.stack([top, bottom], 1).reshape(-1, 4), column.reshape(-1, 2)])
+    chains = []
+    for start in range(0, len(operands), CHAINED_INSTRUCTIONS):
+        total: Sequence[ir.Value] = [mgpu.c(0, float32)] * 4
+        for each in operands[start : start + CHAINED_INSTRUCTIONS]:
+            total = mgpu_utils.inline_ptx(
+                code, *each, *total, result_types=[float32] * 4, convergent=True
             )
         chains.append(total)
-    total = functools.reduce(operator.add, chains)
-    return np.array([_elements(register) for register in total.registers.flat])
-
-
-def _elements(register: ir.Value) -> np.ndarray:
-    """A register's elements, each as a vector of one."""
-    elements = np.empty(ir.VectorType(register.type).shape, object)
-    for at in range(len(elements)):
-        elements[at] = mgpu_utils.vector_slice(register, slice(at, at + 1))
-    return elements
-
-
-def _thread_elements(tile: mgpu.FragmentedArray) -> np.ndarray:
-    """The elements of a 2-D tile that one thread holds, as a 2-D array in the tile's order."""
-    layout = tile.layout
-    assert isinstance(layout, mgpu.TiledLayout)
-    tiled_shape = (*tile.registers.shape[:-1], layout.vector_length)
-    elements = np.concatenate([_elements(register) for register in tile.registers.flat])
-    along_rows = np.array(layout.tiling.tile_dimension(0))
-    order = np.argsort(~along_rows, kind="stable")
-    rows = np.prod(tiled_shape, where=along_rows)
-    return elements.reshape(tiled_shape).transpose(order).reshape(rows, -1)
-
-
-def _from_elements(
-    registers: Iterable[np.ndarray], shape: Shape, layout: mgpu.TiledLayout
-) -> mgpu.FragmentedArray:
-    packed = [mgpu_utils.vector_concat(list(elements)) for elements in registers]
-    return from_registers(packed, shape, layout)
+    sums = (functools.reduce(arith.addf, each) for each in zip(*chains, strict=True))
+    return as_array(sums).reshape(2, 2)

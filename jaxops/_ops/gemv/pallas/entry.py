@@ -1,14 +1,17 @@
 """Which gemv calls the kernel serves."""
 
-import functools
 import math
 
-import jax.numpy as jnp
+import jax
 
+from jaxops._core.chip import target_chip
 from jaxops._core.mosaic.column_tile import TALLEST_USUAL_TILE
 from jaxops._core.mosaic.plans import INT32_LIMIT
 from jaxops._ops.gemv import batches
-from jaxops._ops.gemv.pallas import kernel
+from jaxops._ops.gemv.pallas import experts, kernel
+from jaxops._ops.gemv.pallas.decoding_wgmma_plan import MOST_WGMMA_VECTORS, plan_decoding_wgmma
+from jaxops._ops.gemv.pallas.problem import Problem
+from jaxops._ops.gemv.prefill import rounds_weights
 from jaxops._ops.gemv.signature import MOST_VECTORS, Operands, Options
 
 # From this many matrices, of at most this many elements, a block has too little to do.
@@ -16,12 +19,17 @@ _MANY_MATRICES = 256
 _SMALL_MATRIX_ELEMENTS = 2**13
 # The same holds for several vectors shorter than this, by whether the matrix is transposed.
 _SHORT_VECTOR = {False: 256, True: 96}
-# With 16 float32 vectors, cuBLAS took 76 us to our 92, and 59 us to our 170 when transposed.
-_MOST_FLOAT32_VECTORS = {False: 8, True: 4}
+
+
+def _most_vectors(operands: Operands, options: Options) -> int:
+    """Those of one pass over the matrix."""
+    problem = Problem.of(operands, options, 1, MOST_WGMMA_VECTORS)
+    return MOST_WGMMA_VECTORS if plan_decoding_wgmma(problem, target_chip()) else MOST_VECTORS
 
 
 def refusal(operands: Operands, options: Options) -> str | None:
-    vectors = min(MOST_VECTORS, batches.vector_count(operands))
+    most_vectors = _most_vectors(operands, options)
+    vectors = min(most_vectors, batches.vector_count(operands))
     rows, columns = options.matrix_shape(operands.a)[-2:]
     tile_reach = min(rows, TALLEST_USUAL_TILE) * columns
     if max(tile_reach, vectors * columns, vectors * rows) >= INT32_LIMIT:
@@ -32,12 +40,14 @@ def refusal(operands: Operands, options: Options) -> str | None:
         and operands.tensor_scale.shape[-2] > 1
     ):
         return "the tensor scale varies along the terms"
-    return batches.refusal(operands, options)
+    return batches.refusal(operands, options, most_vectors)
 
 
 def drawback(operands: Operands, options: Options) -> str | None:
     """In these cases XLA's sums are short enough for the bound."""
     a, x = operands.a, operands.x
+    if rounds_weights(operands, options):
+        return "XLA is faster for so many vectors, with the weights rounded"
     if options.is_narrow(a) or options.indexed:
         return None
     vectors, terms, matrices = batches.vector_count(operands), x.shape[-1], math.prod(a.shape[:-2])
@@ -46,10 +56,18 @@ def drawback(operands: Operands, options: Options) -> str | None:
         return "XLA is faster for many small matrices"
     if vectors > 1 and terms < _SHORT_VECTOR[options.transpose] and a.dtype == x.dtype:
         return f"XLA is faster for several vectors of {terms} elements"
-    most = _MOST_FLOAT32_VECTORS[options.transpose]
-    if a.dtype == jnp.float32 and vectors > most:
-        return f"XLA is faster for more than {most} float32 vectors"
+    result_dtype = options.rounded_to or options.out_dtype
+    if vectors > MOST_VECTORS and result_dtype.itemsize == 2:
+        return f"XLA is faster for more than {MOST_VECTORS} vectors with a 16-bit result"
     return None
 
 
-run = functools.partial(batches.run_flat, kernel.run)
+def run(operands: Operands, options: Options) -> list[jax.Array]:
+    most_vectors = _most_vectors(operands, options)
+
+    def run_flat(flat: Operands, options: Options) -> jax.Array:
+        if experts.saves_time(flat, options):
+            return experts.run_grouped(flat, options, most_vectors)
+        return kernel.run(flat, options)
+
+    return batches.run_flat(run_flat, operands, options, most_vectors)

@@ -14,7 +14,7 @@ from jaxops._core.mosaic.registers import sum_over_lanes, sum_vectors
 from jaxops._core.mosaic.split_k import Steps
 from jaxops._core.mosaic.threads import LANES, AxisLayout
 from jaxops._core.mosaic.tiling import Window
-from jaxops._ops.gemv.pallas.mainloop import Tile, in_matrix_order
+from jaxops._ops.gemv.pallas.mainloop import Scaling, Tile, in_matrix_order
 from jaxops._ops.gemv.pallas.problem import Problem
 
 
@@ -37,18 +37,18 @@ class FmaMainloop:
         return self._layout.spans[self._term_axis]
 
     @property
-    def scales_sums(self) -> bool:
-        return self.sums_each_load
+    def scaling(self) -> Scaling:
+        return Scaling.SUMS if self.sums_each_load else Scaling.VALUES
 
     def narrowed(self) -> "FmaMainloop":
         if not self.sums_each_load:
             return self
         return FmaMainloop(self.transposed, self.rows, self.columns._replace(vector_width=1))
 
-    def scratch_bytes(self, problem: Problem, step_terms: int) -> int:
+    def scratch_bytes(self, problem: Problem, tile_outputs: int, step_terms: int) -> int:
         return 0
 
-    def check(self, problem: Problem, chip: Chip, tile_outputs: int) -> None:
+    def check(self, problem: Problem, chip: Chip, tile_outputs: int, step_terms: int) -> None:
         width = self.columns.vector_width
         _, columns = in_matrix_order(self.transposed, problem.outputs, problem.terms)
         require(columns % width == 0, "its loads are aligned")
@@ -56,7 +56,7 @@ class FmaMainloop:
             shares_scale = not problem.scales_vary_with_terms or problem.block_terms % width == 0
             require(shares_scale and not self.transposed, "a load's terms share a sum and a scale")
 
-    def sum(self, tile: Tile, steps: Steps) -> jax.Array:
+    def sum(self, problem: Problem, tile: Tile, steps: Steps) -> jax.Array:
         span = self._sums_layout.spans[self._term_axis]
         sizes = in_matrix_order(self.transposed, tile.outputs.size, span)
         zeros = self._sums_layout.zeros((tile.vectors.size, *sizes))

@@ -1,4 +1,4 @@
-"""The gemv kernel: a block streams the terms of a tile of outputs past up to 16 vectors."""
+"""The gemv kernel: a block streams the terms of a tile of outputs past its vectors."""
 
 import functools
 from math import prod
@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxops._core.blocks import block_sizes
 from jaxops._core.mosaic import memory
 from jaxops._core.mosaic.cluster import Cluster
 from jaxops._core.mosaic.column_sum import sum_columns
@@ -23,21 +22,29 @@ from jaxops._ops.gemv.pallas.mainloop import Tile, in_matrix_order
 from jaxops._ops.gemv.pallas.overflow import first_try, mend_overflow
 from jaxops._ops.gemv.pallas.plan import GemvPlan, plan
 from jaxops._ops.gemv.pallas.problem import Problem
-from jaxops._ops.gemv.pallas.weights import Weights
+from jaxops._ops.gemv.pallas.weights import Grid, Weights
 from jaxops._ops.gemv.signature import Operands, Options
 
 
-def run(operands: Operands, options: Options) -> jax.Array:
-    """The kernel for `batches.run_flat`."""
+def run(operands: Operands, options: Options, skips_missing: bool = False) -> jax.Array:
+    """The kernel for `batches.run_flat`.
+
+    If it `skips_missing` matrices, an index past the stack leaves its results undefined.
+    """
     *batch, vectors, outputs = flat_result_shape(operands, options)
-    chosen = choose_plan(plan, _problem(operands, options))
+    chosen = choose_plan(plan, Problem.of(operands, options, prod(batch), vectors))
     splits, epilogue_operands = chosen.split_k.splits, _epilogue_operands(operands)
     if splits > 1:
         operands = operands._replace(y=None, alpha=None, beta=None)
     dtype = jnp.float32 if splits > 1 else options.out_dtype
+
+    def body(at: list[Index], cluster: Cluster, inputs: Operands, output: jax.Ref) -> None:
+        exists = inputs.index[at[0], 0, 0] < operands.a.shape[-3] if skips_missing else True
+        pl.when(exists)(lambda: _run_block(chosen, operands, options, at, cluster, inputs, output))
+
     result = launch(
         "gemv",
-        functools.partial(_run_block, chosen, operands, options),
+        body,
         # TMA takes few axes, so the leading ones become one.
         jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), operands),
         jax.ShapeDtypeStruct((prod(batch), vectors, splits, outputs), dtype),
@@ -46,23 +53,6 @@ def run(operands: Operands, options: Options) -> jax.Array:
     if splits > 1:
         return sum_columns(result, options.out_dtype, math.combine, epilogue_operands)
     return result.squeeze(-2)
-
-
-def _problem(operands: Operands, options: Options) -> Problem:
-    *batch, vectors, outputs = flat_result_shape(operands, options)
-    scale_dtype = None if operands.scale is None else operands.scale.dtype
-    return Problem(
-        matrices=prod(batch),
-        vectors=vectors,
-        outputs=outputs,
-        terms=operands.x.shape[-1],
-        transposed=options.transpose,
-        a_dtype=options.code_type or operands.a.dtype,
-        x_dtype=operands.x.dtype,
-        scale_dtype=options.scale_type if scale_dtype == jnp.uint8 else scale_dtype,
-        block=block_sizes(options.block, options.matrix_shape(operands.a)),
-        has_tensor_scale=operands.tensor_scale is not None,
-    )
 
 
 def _epilogue_operands(operands: Operands) -> list:
@@ -91,15 +81,16 @@ def _run_block(
     )
     term_scales, output_scales = refs.scale, []
     if refs.scale is not None and not problem.scales_vary_with_terms:
-        term_scales, block_outputs = None, problem.block[problem.transposed]
+        term_scales, block_outputs = None, problem.block_outputs
         output_scales.append(_load_output_scales(plan, refs.scale, outputs, block_outputs, options))
     if refs.tensor_scale is not None:
         output_scales.append(_load_output_scales(plan, refs.tensor_scale, outputs, 1, options))
     if jax.tree.leaves((epilogue_values, output_scales)):
         start_loads()
 
+    scale, zero_point = jax.tree.map(Grid, (term_scales, refs.zero_point))
     weights = Weights(
-        refs.a, options.code_type, term_scales, options.scale_type, refs.zero_point, problem.block
+        refs.a, options.code_type, scale, options.scale_type, zero_point, problem.block
     )
     tile = Tile(weights, refs.x, vectors, outputs)
     steps = plan.split_k.steps(problem.terms, split, cluster.rank)
@@ -119,7 +110,7 @@ def _run_block(
             mended = functools.partial(mend_overflow, sums, plan, tile, split, scaled)
             pl.when(any_not_finite(sums, layout))(lambda: store(mended()))
 
-    add_up = functools.partial(plan.mainloop.sum, tile, steps)
+    add_up = functools.partial(plan.mainloop.sum, problem, tile, steps)
     total = first_try(add_up, plan) if plan.checks_for_overflow else add_up()
     cluster.reduce_to_first(total, layout, finish)
 

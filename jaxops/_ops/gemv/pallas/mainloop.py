@@ -1,5 +1,6 @@
 """A mainloop adds up one block's share of the terms. Each kind uses other instructions for it."""
 
+import enum
 from typing import NamedTuple, Protocol
 
 import jax
@@ -13,6 +14,16 @@ from jaxops._core.mosaic.split_k import SplitK, Steps
 from jaxops._core.mosaic.tiling import Window
 from jaxops._ops.gemv.pallas.problem import Problem
 from jaxops._ops.gemv.pallas.weights import Weights
+
+
+class Scaling(enum.Enum):
+    """What a mainloop multiplies by the scales that vary with the terms."""
+
+    VALUES = enum.auto()
+    SUMS = enum.auto()
+    """Short sums, whose terms share a scale."""
+    VECTORS = enum.auto()
+    """This needs a tile whose outputs share their scales."""
 
 
 class Tile(NamedTuple):
@@ -41,19 +52,18 @@ class Mainloop(Protocol):
         """The fewest terms that it can load."""
 
     @property
-    def scales_sums(self) -> bool:
-        """Whether `Weights.scale` goes on short sums, and not on the matrix's values."""
+    def scaling(self) -> Scaling: ...
 
     def narrowed(self) -> "Mainloop":
         """A slow one with the same `result_layout`, whose narrow loads need few registers."""
 
-    def scratch_bytes(self, problem: Problem, step_terms: int) -> int:
+    def scratch_bytes(self, problem: Problem, tile_outputs: int, step_terms: int) -> int:
         """The shared memory that it allocates."""
 
-    def check(self, problem: Problem, chip: Chip, tile_outputs: int) -> None:
+    def check(self, problem: Problem, chip: Chip, tile_outputs: int, step_terms: int) -> None:
         """Raises unless it can serve the problem."""
 
-    def sum(self, tile: Tile, steps: Steps) -> jax.Array:
+    def sum(self, problem: Problem, tile: Tile, steps: Steps) -> jax.Array:
         """The block's float32 `[vector, output]` sums over its steps."""
 
 

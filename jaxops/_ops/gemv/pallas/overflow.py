@@ -15,8 +15,8 @@ from jax import lax
 
 from jaxops._core.mosaic.ptx import opaque_zero
 from jaxops._core.mosaic.tiling import Index
+from jaxops._ops.gemv.pallas.fma import FmaMainloop
 from jaxops._ops.gemv.pallas.mainloop import Tile
-from jaxops._ops.gemv.pallas.mma import MmaMainloop
 from jaxops._ops.gemv.pallas.plan import GemvPlan
 
 # Codes are below 2^16 and a cluster sums fewer than 2^24 terms, so with the vectors divided by this
@@ -31,7 +31,7 @@ def _runs_in_branch(plan: GemvPlan) -> bool:
     which has no registers to spare, but made the FMA mainloop up to 5% slower. For that, it is
     enough to hide that the second try loads the same terms.
     """
-    return isinstance(plan.mainloop, MmaMainloop)
+    return not isinstance(plan.mainloop, FmaMainloop)
 
 
 def first_try(add_up: Callable[[], jax.Array], plan: GemvPlan) -> jax.Array:
@@ -54,7 +54,7 @@ def mend_overflow(
 
     def add_block(rank: Index, total: jax.Array) -> jax.Array:
         steps = plan.split_k.steps(plan.problem.terms, split, first_rank + rank)
-        return total + narrow.sum(tile, steps._replace(part_size=narrow.term_span))
+        return total + narrow.sum(plan.problem, tile, steps._replace(part_size=narrow.term_span))
 
     zeros = narrow.result_layout.zeros(sums.shape)
     second = scaled(lax.fori_loop(0, plan.split_k.cluster_size, add_block, zeros)) * _HEADROOM

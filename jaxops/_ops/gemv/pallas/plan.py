@@ -7,8 +7,9 @@ from jaxops._core.mosaic.plans import LaunchConfig, require
 from jaxops._core.mosaic.split_k import SplitK
 from jaxops._core.mosaic.tiling import Tiles
 from jaxops._core.shapes import Shape
+from jaxops._ops.gemv.pallas.decoding_wgmma_plan import plan_decoding_wgmma
 from jaxops._ops.gemv.pallas.fma_plan import plan_fma
-from jaxops._ops.gemv.pallas.mainloop import Mainloop
+from jaxops._ops.gemv.pallas.mainloop import Mainloop, Scaling
 from jaxops._ops.gemv.pallas.mma_plan import plan_mma
 from jaxops._ops.gemv.pallas.problem import Problem
 from jaxops._ops.gemv.pallas.wgmma_plan import plan_wgmma
@@ -25,7 +26,7 @@ class GemvPlan:
     def __post_init__(self) -> None:
         require(self.tile_outputs <= self.problem.outputs, "a tile has no more outputs than exist")
         require(self.sums_shape[1] == self.tile_outputs, "a tile's outputs are whole spans")
-        self.mainloop.check(self.problem, self.chip, self.tile_outputs)
+        self.mainloop.check(self.problem, self.chip, self.tile_outputs, self.split_k.step_terms)
         self.split_k.check(self.problem.terms, self.mainloop.term_span)
         self.launch.check(self.chip)
 
@@ -43,16 +44,23 @@ class GemvPlan:
             (self.problem.matrices, self.split_k.splits, self.tiles.count),
             self.split_k.cluster_size,
             self.sums_shape,
-            self.mainloop.scratch_bytes(self.problem, self.split_k.step_terms),
+            self.mainloop.scratch_bytes(self.problem, self.tile_outputs, self.split_k.step_terms),
         )
 
     @property
     def checks_for_overflow(self) -> bool:
-        problem = self.problem
-        scales_sums = self.mainloop.scales_sums or not problem.scales_vary_with_terms
+        problem, scaling = self.problem, self.mainloop.scaling
+        if scaling is Scaling.VECTORS:
+            return True
+        scales_sums = scaling is Scaling.SUMS or not problem.scales_vary_with_terms
         return (scales_sums or problem.has_tensor_scale) and problem.unscaled_sums_can_overflow
 
 
 def plan(problem: Problem, chip: Chip) -> GemvPlan:
-    schedule = plan_wgmma(problem, chip) or plan_mma(problem, chip) or plan_fma(problem, chip)
+    schedule = (
+        plan_decoding_wgmma(problem, chip)
+        or plan_wgmma(problem, chip)
+        or plan_mma(problem, chip)
+        or plan_fma(problem, chip)
+    )
     return GemvPlan(problem, chip, *schedule)

@@ -4,9 +4,14 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from jaxops._core.dtypes import DType
-from jaxops._core.formats import FORMATS
+from jaxops._core.blocks import block_sizes
+from jaxops._core.chip import Chip
+from jaxops._core.dtypes import E8M0, DType
+from jaxops._core.formats import E4M3, FORMATS
 from jaxops._core.mosaic.split_k import Reduction
+from jaxops._ops.gemv.signature import Operands, Options
+
+_LARGE_BYTES_PER_MULTIPROCESSOR = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +21,29 @@ class Problem(Reduction):
     block: tuple[int, int]
     """The rows and columns of the matrix that share a scale."""
     has_tensor_scale: bool = False
+    zero_point_dtype: DType | None = None
+
+    @staticmethod
+    def of(operands: Operands, options: Options, matrices: int, vectors: int) -> "Problem":
+        shape = options.matrix_shape(operands.a)
+        scale_dtype = None if operands.scale is None else operands.scale.dtype
+        return Problem(
+            matrices=matrices,
+            vectors=vectors,
+            outputs=shape[-1 if options.transpose else -2],
+            terms=operands.x.shape[-1],
+            transposed=options.transpose,
+            a_dtype=options.code_type or operands.a.dtype,
+            x_dtype=operands.x.dtype,
+            scale_dtype=options.scale_type if scale_dtype == jnp.uint8 else scale_dtype,
+            block=block_sizes(options.block, shape),
+            has_tensor_scale=operands.tensor_scale is not None,
+            zero_point_dtype=None if operands.zero_point is None else operands.zero_point.dtype,
+        )
+
+    def is_large(self, chip: Chip) -> bool:
+        """Whether every multiprocessor gets enough of it to fill a pipeline."""
+        return self.size_in_bytes >= _LARGE_BYTES_PER_MULTIPROCESSOR * chip.multiprocessors
 
     @property
     def is_narrow(self) -> bool:
@@ -24,6 +52,28 @@ class Problem(Reduction):
     @property
     def per_word(self) -> int:
         return FORMATS[self.a_dtype].per_word if self.is_narrow else 1
+
+    @property
+    def word_dtype(self) -> DType:
+        return FORMATS[self.a_dtype].storage_dtype if self.is_narrow else self.a_dtype
+
+    @property
+    def has_exact_products(self) -> bool:
+        """Whether the vectors have 16 bits, and their dtype holds the matrix's values."""
+        if self.a_dtype == jnp.float4_e2m1fn:
+            # It is decoded to bfloat16 only.
+            return self.x_dtype == jnp.bfloat16
+        is_16_bit = self.x_dtype in (jnp.bfloat16, jnp.float16)
+        return is_16_bit and (self.is_narrow or self.a_dtype == self.x_dtype)
+
+    @property
+    def has_short_scaled_values(self) -> bool:
+        """Eight bits hold any narrow value times a power of two, and an e2m1 times an e4m3."""
+        return self.scale_dtype in (E8M0, E4M3)
+
+    @property
+    def has_exact_scaled_values(self) -> bool:
+        return self.has_short_scaled_values and self.x_dtype == jnp.bfloat16
 
     @property
     def all_outputs(self) -> int:
@@ -43,6 +93,10 @@ class Problem(Reduction):
     @property
     def block_terms(self) -> int:
         return self.block[not self.transposed]
+
+    @property
+    def block_outputs(self) -> int:
+        return self.block[self.transposed]
 
     @property
     def scales_vary_with_terms(self) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,31 @@ from jaxops._core.formats import FORMATS, Format
 from jaxops._core.mosaic import memory
 from jaxops._core.mosaic.layout import Layout
 from jaxops._core.mosaic.ptx import opaque_zero, start_loads
-from jaxops._core.mosaic.registers import interleave_pairs
-from jaxops._core.mosaic.scales import window_entries, window_scales
-from jaxops._core.mosaic.tiling import Window, pieces
+from jaxops._core.mosaic.registers import bytes_above_2_to_the_23, interleave_pairs
+from jaxops._core.mosaic.scales import ScaleAxis, gather_scales, widen_scales, window_entries
+from jaxops._core.mosaic.tensor_core import WordLayouts
+from jaxops._core.mosaic.tiling import Index, Window, pieces
+from jaxops._core.shapes import Shape
 
 _LOW_NIBBLES = 0x000F000F
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """Scales or zero points."""
+
+    ref: jax.Ref
+    origin: tuple[Index, Index] = (0, 0)
+    """The row and column, in the matrix that the grid covers, at which the words start."""
+    clamps: bool = False
+    """Whether the words reach past the end of that matrix."""
+
+    def entries(
+        self, layout: Layout, windows: Sequence[Window], block: tuple[int, int], stride: int
+    ) -> jax.Array:
+        pairs = zip(self.origin, windows, strict=True)
+        shifted = [Window(origin + window.start, window.size) for origin, window in pairs]
+        return window_entries(self.ref, layout, shifted, block, stride, self.clamps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,107 +51,171 @@ class Weights:
     words: jax.Ref
     code_type: DType | None
     """None for a plain matrix of floats."""
-    scale: jax.Ref | None
+    scale: Grid | None
     """Only scales that vary with the terms are the mainloop's to apply."""
     scale_type: DType
     """What scales are, if they are bytes."""
-    zero_point: jax.Ref | None
+    zero_point: Grid | None
     block: tuple[int, int]
+    is_staged: bool = False
+    """Whether the words lie in shared memory."""
+
+    @property
+    def refs(self) -> dict[str, jax.Ref]:
+        grids = {"scale": self.scale, "zero_point": self.zero_point}
+        return {"words": self.words} | {name: grid.ref for name, grid in grids.items() if grid}
 
     def load(
         self,
         layout: Layout,
         windows: Sequence[Window],
         dtype: DTypeLike,
-        word_layout: Layout | None = None,
+        in_words: WordLayouts | None = None,
     ) -> jax.Array:
         """`dtype` holds the results exactly.
 
-        With a `word_layout`, each thread loads whole words, and decodes two values at a time.
+        With layouts `in_words`, four-bit values are decoded two at a time.
         """
         if self.code_type is None or self.code_type in FP8S:
             return memory.load(layout, self.words, windows, dtype, self.code_type)
-        weights, zero_points = FORMATS[self.code_type], None
-        if (grid := self.zero_point) is not None:
-
-            def load_zero_points(layout: Layout, stride: int) -> jax.Array:
-                entries = window_entries(grid, layout, windows, self.block, stride)
-                return _widen_integers(entries, jnp.float32)
-
-            zero_points = self._for_each_value(load_zero_points, layout, dtype, word_layout)
+        weights, dtype = FORMATS[self.code_type], jnp.dtype(dtype)
+        if dtype == jnp.float32 and in_words and weights.per_word > 1:
+            return self.load(layout, windows, jnp.bfloat16, in_words).astype(dtype)
+        # Each way of decoding gives the values plus an offset, which goes with the zero points.
         if weights.per_word == 1:
-            values = _widen_integers(memory.load(layout, self.words, windows), dtype)
-        elif word_layout and _decodes_in_pairs(weights):
-            rows, columns = windows
-            in_words = Window(lax.div(jnp.int32(columns.start), 8), columns.size // 8)
-            words = memory.load(word_layout, self.words, [rows, in_words])
-            start_loads()
-            values = _decode_pairs(words, weights, jnp.dtype(dtype), word_layout, layout)
+            values, offset = _decode_bytes(memory.load(layout, self.words, windows), dtype, layout)
+        elif in_words and _decodes_in_pairs(weights):
+            pairs = self._load_pairs(layout, windows, in_words.words)
+            values, offset = _decode_pairs(pairs, weights, dtype, in_words.words, layout)
         else:
-            values = weights.decode(self._gather_nibbles(layout, windows)).astype(dtype)
-        return values if zero_points is None else values - zero_points
+            values, offset = weights.decode(self._gather_nibbles(layout, windows)).astype(dtype), 0
+        if offset and (
+            self.zero_point is None or not _adds_exactly(offset, self.zero_point, dtype)
+        ):
+            values, offset = values - offset, 0
+        if (grid := self.zero_point) is None:
+            return values
+
+        def load_zero_points(layout: Layout, stride: int) -> jax.Array:
+            return _widen_integers(grid.entries(layout, windows, self.block, stride), offset)
+
+        return values - self._for_each_value(load_zero_points, layout, dtype, in_words)
 
     def load_scaled(
         self,
         layout: Layout,
         windows: Sequence[Window],
         dtype: DTypeLike,
-        word_layout: Layout | None,
+        in_words: WordLayouts | None,
     ) -> jax.Array:
         """`load` times the scales. `dtype` holds those products exactly."""
         # Fp8 passes through float32 in any case.
         wide = jnp.float32 if self.code_type in FP8S else dtype
         scales = self._for_each_value(
-            lambda layout, stride: self.scales(layout, windows, stride), layout, wide, word_layout
+            lambda layout, stride: self.scales(layout, windows, stride), layout, wide, in_words
         )
-        return memory.convert(self.load(layout, windows, wide, word_layout) * scales, dtype)
+        return memory.convert(self.load(layout, windows, wide, in_words) * scales, dtype)
 
     def scales(self, layout: Layout, windows: Sequence[Window], stride: int = 1) -> jax.Array:
         """In float32. With a `stride`, there is one for that many columns."""
         assert self.scale is not None
-        return window_scales(self.scale, layout, windows, self.block, stride, self.scale_type)
+        return widen_scales(
+            self.scale.entries(layout, windows, self.block, stride), self.scale_type
+        )
+
+    def gather_scales(self, layout: Layout, shape: Shape, axes: Sequence[ScaleAxis]) -> jax.Array:
+        """For an array that is not the matrix. The axes' block sizes are filled in."""
+        assert self.scale is not None
+        placed = [
+            axis._replace(start=origin + axis.start, block_size=side, clamps=self.scale.clamps)
+            for axis, origin, side in zip(axes, self.scale.origin, self.block, strict=True)
+        ]
+        return gather_scales(self.scale.ref, layout, shape, placed, self.scale_type)
 
     def _for_each_value(
         self,
         load: Callable[[Layout, int], jax.Array],
         layout: Layout,
         dtype: DTypeLike,
-        word_layout: Layout | None,
+        in_words: WordLayouts | None,
     ) -> jax.Array:
-        """`load(layout, stride)` gives a grid's entries. Where it can, it takes one for a word."""
+        """`load(layout, stride)` gives a grid's entries. Where it can, it takes one a register."""
         is_packed = self.code_type is not None and FORMATS[self.code_type].per_word > 1
-        if not (is_packed and word_layout and self.block[1] % 8 == 0):
+        width = layout.spans[1] // in_words.words.spans[1] if in_words else 0
+        is_16_bit = jnp.dtype(dtype).itemsize == 2
+        if not (is_packed and is_16_bit and in_words and self.block[1] % width == 0):
             return load(layout, 1).astype(dtype)
-        bits = lax.bitcast_convert_type(load(word_layout, 8).astype(dtype), jnp.uint16)
-        pairs = [bits.astype(jnp.uint32) * 0x10001] * 4
-        return interleave_pairs(pairs, word_layout, layout, jnp.dtype(dtype))
+        entries = load(in_words.entries, width)
+        if dtype == jnp.bfloat16:
+            # The entries are exact in it, and the hardware's conversion is slow.
+            high = lax.bitcast_convert_type(entries, jnp.uint32) & jnp.uint32(0xFFFF0000)
+            pair = high | high >> 16
+        else:
+            bits = lax.bitcast_convert_type(entries.astype(dtype), jnp.uint16)
+            pair = bits.astype(jnp.uint32) * 0x10001
+        return interleave_pairs([pair] * (width // 2), in_words.entries, layout, jnp.dtype(dtype))
+
+    def _load_pairs(
+        self, layout: Layout, windows: Sequence[Window], word_layout: Layout
+    ) -> list["_Pair"]:
+        rows, columns = windows
+        if layout.spans[1] == 2 * word_layout.spans[1]:
+            words = window_entries(self.words, word_layout, windows, (1, 8), 2)
+            pairs = _positions(word_layout, len(words), Window(0, columns.size // 2))
+            return [_Pair(words >> ((pairs & 3) * 4).astype(jnp.uint32), 0)]
+        own = Window(lax.div(jnp.int32(columns.start), 8), columns.size // 8)
+        words = memory.load(word_layout, self.words, [rows, own])
+        if not self.is_staged:
+            start_loads()
+        return [_Pair(words, shift) for shift in (0, 4, 8, 12)]
 
     def _gather_nibbles(self, layout: Layout, windows: Sequence[Window]) -> jax.Array:
         """For any layout: each thread loads the words in which its elements lie."""
         words = window_entries(self.words, layout, windows, (1, 8))
-        columns = lax.concatenate(
-            [
-                plgpu.broadcasted_iota(jnp.int32, (len(words), part.size), 1, layout=layout.mosaic)
-                + part.start
-                for part in pieces(windows[1], layout.spans[1])
-            ],
-            1,
-        )
+        columns = _positions(layout, len(words), windows[1])
         shifts = (columns & 1) << 4 | (columns & 6) << 1
         return ((words >> shifts.astype(jnp.uint32)) & 15).astype(jnp.int32)
 
 
-def _widen_integers(integers: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """The hardware's conversion from bytes is eight times slower than an addition."""
-    if integers.dtype == jnp.int8 and dtype == jnp.bfloat16:
-        # Mosaic has a fast way for this one.
-        return integers.astype(dtype)
+class _Pair(NamedTuple):
+    """Two codes in each word, `shift` bits above the low ends of its halves."""
+
+    words: jax.Array
+    shift: int
+
+
+def _positions(layout: Layout, rows: int, columns: Window) -> jax.Array:
+    """The column of each element that `memory.load` would give."""
+    parts = [
+        plgpu.broadcasted_iota(jnp.int32, (rows, part.size), 1, layout=layout.mosaic) + part.start
+        for part in pieces(columns, layout.spans[1])
+    ]
+    return lax.concatenate(parts, 1)
+
+
+def _adds_exactly(offset: int, zero_points: Grid, dtype: DType) -> bool:
+    limits, largest_integer = jnp.iinfo(zero_points.ref.dtype), 2 ** (jnp.finfo(dtype).nmant + 1)
+    return max(-limits.min - offset, limits.max + offset) <= largest_integer
+
+
+def _widen_integers(integers: jax.Array, offset: int = 0) -> jax.Array:
+    """To float32. The hardware's conversion from bytes is eight times slower than an addition."""
     # Near this number, the last bits of a float32 count ones.
     base = np.float32(1.5 * 2**23)
     shifted = lax.bitcast_convert_type(
         integers.astype(jnp.int32) + int(base.view(np.int32)), jnp.float32
     )
-    return (shifted - float(base)).astype(dtype)
+    return shifted - (float(base) - offset)
+
+
+def _decode_bytes(codes: jax.Array, dtype: DType, layout: Layout) -> tuple[jax.Array, int]:
+    is_signed = codes.dtype == jnp.int8
+    if dtype == jnp.bfloat16:
+        # Mosaic has a fast way from int8 to bfloat16.
+        signed = codes if is_signed else (codes ^ jnp.uint8(0x80)).astype(jnp.int8)
+        return signed.astype(dtype), 0 if is_signed else -128
+    values, offset = bytes_above_2_to_the_23(codes, layout), 2**23 + 128 * is_signed
+    return (values, offset) if dtype == jnp.float32 else ((values - offset).astype(dtype), 0)
 
 
 def _decodes_in_pairs(weights: Format) -> bool:
@@ -139,26 +224,27 @@ def _decodes_in_pairs(weights: Format) -> bool:
 
 
 def _decode_pairs(
-    words: jax.Array, weights: Format, dtype: DType, word_layout: Layout, layout: Layout
-) -> jax.Array:
-    is_signed = jnp.issubdtype(weights.dtype, jnp.signedinteger)
-    if is_signed:
-        # With its sign bit flipped, a code is its value plus 8.
-        words ^= jnp.uint32(0x88888888)
+    pairs: list[_Pair], weights: Format, dtype: DType, word_layout: Layout, layout: Layout
+) -> tuple[jax.Array, int]:
     if weights.zero_point_dtype is None:
         # The product copies e2m1's sign to bfloat16's, and its other bits to the low end of
         # bfloat16's exponent, where they make the value times 2^-126.
         bits = [
-            (((words >> byte) & _LOW_NIBBLES << nibble) * (0x1040 >> nibble))
+            (((words >> (shift & 8)) & _LOW_NIBBLES << (shift & 4)) * (0x1040 >> (shift & 4)))
             & jnp.uint32(0x81C081C0)
-            for byte in (0, 8)
-            for nibble in (0, 4)
+            for words, shift in pairs
         ]
-        return interleave_pairs(bits, word_layout, layout, dtype) * 2.0**126
+        return interleave_pairs(bits, word_layout, layout, dtype) * 2.0**126, 0
     # From this power of two on, the last bits of the mantissa count ones.
     limits = jnp.finfo(dtype)
     base_bits = (limits.maxexp - 1 + limits.nmant) << limits.nmant
-    # One instruction does both the mask and the or, unless both are constants.
-    base = jnp.uint32(opaque_zero()) | base_bits * 0x10001
-    bits = [(words >> shift) & _LOW_NIBBLES | base for shift in (0, 4, 8, 12)]
-    return interleave_pairs(bits, word_layout, layout, dtype) - (2.0**limits.nmant + 8 * is_signed)
+    if jnp.issubdtype(weights.dtype, jnp.signedinteger):
+        # With its sign bit flipped, a code is its value plus 8.
+        flipped, offset = base_bits | 8, 2**limits.nmant + 8
+    else:
+        # Below zero, the offset stays small when a zero point is added to it.
+        flipped, offset = 0x8000 | base_bits | 15, -(2**limits.nmant) - 15
+    # One instruction does both the mask and the flip, unless both are constants.
+    flips = jnp.uint32(opaque_zero()) | jnp.uint32(flipped * 0x10001)
+    bits = [(words >> shift) & _LOW_NIBBLES ^ flips for words, shift in pairs]
+    return interleave_pairs(bits, word_layout, layout, dtype), offset

@@ -24,7 +24,7 @@ from jaxops._core.mosaic.tensor_core import CHAINED_INSTRUCTIONS
 from jaxops._core.mosaic.threads import LANES, AxisLayout
 from jaxops._core.mosaic.tiling import Index, Window
 from jaxops._core.shapes import round_up
-from jaxops._ops.gemv.pallas.mainloop import Tile, in_matrix_order
+from jaxops._ops.gemv.pallas.mainloop import Scaling, Tile, in_matrix_order
 from jaxops._ops.gemv.pallas.problem import Problem
 
 # An instruction takes 64 outputs and 16 terms.
@@ -73,24 +73,24 @@ class WgmmaMainloop:
         return CHAIN_TERMS
 
     @property
-    def scales_sums(self) -> bool:
-        return False
+    def scaling(self) -> Scaling:
+        return Scaling.VALUES
 
     def narrowed(self) -> "WgmmaMainloop":
         return self
 
-    def scratch_bytes(self, problem: Problem, step_terms: int) -> int:
+    def scratch_bytes(self, problem: Problem, tile_outputs: int, step_terms: int) -> int:
         vectors = padded_vectors(problem.vectors)
         stage = (TILE_OUTPUTS + vectors) * step_terms * problem.a_dtype.itemsize
         sums, barriers = 4 * TILE_OUTPUTS * vectors, ALLOCATION_BYTES
         return self.stages * stage + sums + barriers
 
-    def check(self, problem: Problem, chip: Chip, tile_outputs: int) -> None:
+    def check(self, problem: Problem, chip: Chip, tile_outputs: int, step_terms: int) -> None:
         require(can_serve(problem, chip), "wgmma serves the chip, the dtypes and the alignment")
         require(tile_outputs == TILE_OUTPUTS, f"a wgmma tile has {TILE_OUTPUTS} outputs")
         require(self.stages >= 1, "its pipeline has a stage")
 
-    def sum(self, tile: Tile, steps: Steps) -> jax.Array:
+    def sum(self, problem: Problem, tile: Tile, steps: Steps) -> jax.Array:
         vectors = padded_vectors(tile.vectors.size)
         matrix_shape = in_matrix_order(self.transposed, TILE_OUTPUTS, steps.size)
         return pl.run_scoped(

@@ -10,8 +10,6 @@ from jaxops._ops.gemv.pallas.mainloop import Schedule
 from jaxops._ops.gemv.pallas.problem import Problem
 from jaxops._ops.gemv.pallas.wgmma import CHAIN_TERMS, TILE_OUTPUTS, WgmmaMainloop
 
-# A matrix is large if every multiprocessor gets this much of it, and can fill a pipeline.
-_LARGE_BYTES_PER_MULTIPROCESSOR = 2**16
 # The terms from which a pipeline makes up for its start. Along rows, the `mma.sync` mainloop takes
 # up to 4,096 in a single step.
 _FEWEST_DOWN_COLUMNS = 256
@@ -23,7 +21,7 @@ _SHALLOW_STAGES = 2
 
 
 def plan_wgmma(problem: Problem, chip: Chip) -> Schedule | None:
-    is_large = problem.size_in_bytes >= _LARGE_BYTES_PER_MULTIPROCESSOR * chip.multiprocessors
+    is_large = problem.is_large(chip)
     if not (wgmma.can_serve(problem, chip) and _walks_far(problem, is_large)):
         return None
     step_terms = 2 * CHAIN_TERMS if is_large else CHAIN_TERMS
@@ -40,7 +38,9 @@ def plan_wgmma(problem: Problem, chip: Chip) -> Schedule | None:
         return None
 
     def fits(stages: int) -> bool:
-        scratch = WgmmaMainloop(problem.transposed, stages).scratch_bytes(problem, step_terms)
+        scratch = WgmmaMainloop(problem.transposed, stages).scratch_bytes(
+            problem, TILE_OUTPUTS, step_terms
+        )
         sums = (wgmma.padded_vectors(problem.vectors), TILE_OUTPUTS)
         launch = LaunchConfig((tiles,), cluster_size, sums, scratch)
         return launch.shared_memory_bytes <= chip.shared_memory_bytes

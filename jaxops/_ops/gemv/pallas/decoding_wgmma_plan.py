@@ -1,0 +1,59 @@
+"""When to use the `wgmma` mainloop that decodes its weights, and its pipeline."""
+
+import dataclasses
+import math
+
+from jaxops._core.chip import Chip
+from jaxops._core.mosaic.async_copy import Caching
+from jaxops._core.mosaic.occupancy import blocks_per_multiprocessor
+from jaxops._core.mosaic.plans import LaunchConfig
+from jaxops._core.mosaic.split_k import MOST_STEPS, SplitK
+from jaxops._core.mosaic.warpgroup_mma import INSTRUCTION_OUTPUTS, INSTRUCTION_TERMS
+from jaxops._core.shapes import ceil_div, floor_power_of_two
+from jaxops._ops.gemv.pallas import decoding_wgmma
+from jaxops._ops.gemv.pallas.decoding_wgmma import LONGEST_CHAIN, DecodingWgmmaMainloop
+from jaxops._ops.gemv.pallas.mainloop import Scaling, Schedule
+from jaxops._ops.gemv.pallas.problem import Problem
+from jaxops._ops.gemv.signature import MOST_VECTORS
+
+# A thread has no registers for the sums of more.
+MOST_WGMMA_VECTORS = 128
+# One block decodes while the other's products run. One block of twice the outputs was 20% slower.
+_RESIDENT_BLOCKS = 2
+_MOST_STAGES = 3
+_LONGEST_STEP = 512
+# A split of fewer steps than this does not pay for the second launch.
+_FEWEST_STEPS = 4
+
+
+def plan_decoding_wgmma(problem: Problem, chip: Chip) -> Schedule | None:
+    if problem.vectors <= MOST_VECTORS or not decoding_wgmma.can_serve(problem, chip):
+        return None
+    chain_terms, scaling = min(floor_power_of_two(problem.terms), LONGEST_CHAIN), Scaling.VALUES
+    if problem.scales_vary_with_terms and not problem.has_exact_scaled_values:
+        chain_terms, scaling = math.gcd(chain_terms, problem.block_terms), Scaling.SUMS
+    if chain_terms < INSTRUCTION_TERMS:
+        return None
+    # Then the L2 cache limits it, and the resident blocks should share their copies of the vectors.
+    # That took fp8 from 48 to 44 us, but int4 from 36 to 43.
+    is_bound_by_l2 = 2 * problem.vectors > MOST_WGMMA_VECTORS and problem.per_word == 1
+    caching = Caching.L1 if is_bound_by_l2 else Caching.L2
+    mainloop = DecodingWgmmaMainloop(problem.transposed, 2, chain_terms, scaling, caching)
+
+    def fits(stages: int, step_terms: int) -> bool:
+        staged = dataclasses.replace(mainloop, stages=stages)
+        scratch = staged.scratch_bytes(problem, INSTRUCTION_OUTPUTS, step_terms)
+        size = LaunchConfig((1,), scratch_bytes=scratch).shared_memory_bytes
+        return blocks_per_multiprocessor(chip, 1, size) >= _RESIDENT_BLOCKS
+
+    step_terms = mainloop.term_span
+    longest = max(LONGEST_CHAIN, min(_LONGEST_STEP, problem.terms // _FEWEST_STEPS))
+    while 2 * step_terms <= min(longest, problem.terms) and fits(2, 2 * step_terms):
+        step_terms *= 2
+    if fits(_MOST_STAGES, step_terms):
+        mainloop = dataclasses.replace(mainloop, stages=_MOST_STAGES)
+    steps = ceil_div(problem.terms, step_terms)
+    tiles = problem.matrices * ceil_div(problem.outputs, INSTRUCTION_OUTPUTS)
+    filling = min(_RESIDENT_BLOCKS * chip.multiprocessors // tiles, steps // _FEWEST_STEPS)
+    splits = max(filling, ceil_div(steps, MOST_STEPS))
+    return Schedule(mainloop, INSTRUCTION_OUTPUTS, SplitK(step_terms, splits=splits))
