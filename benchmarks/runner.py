@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import itertools
+import math
 import os
 import random
 import timeit
@@ -26,7 +27,8 @@ IMPLEMENTATION: Any = flags.DEFINE_string("implementation", None, "Forces one of
 _PEERS = flags.DEFINE_list(
     "peers",
     None,
-    "Besides xla, any of numpy, torch, cublas and liger. The default is all installed.",
+    "Besides xla, any of numpy, torch, cublas and liger. The default is all installed. With none, "
+    "not even xla is timed, which is much quicker for quantised weights.",
 )
 _REPEATS = flags.DEFINE_integer("repeats", 25, "Timed calls for each median.", lower_bound=2)
 _CACHE = flags.DEFINE_enum("cache", "cold", ["cold", "warm"], "Whether inputs are rotated.")
@@ -34,7 +36,10 @@ _JSON = flags.DEFINE_string("json", None, "A file for the results as JSON.")
 _CSV = flags.DEFINE_string("csv", None, "A file for the results as CSV.")
 
 # A shorter call is cheap to repeat, and one sample of it says little.
-_LONG_CALL_SECONDS = 0.25
+_LONG_CALL_SECONDS = 0.01
+# A peer that is slower gets fewer repeats.
+_PEER_SECONDS = 1.0
+_FEWEST_REPEATS = 3
 _PEER_PACKAGES = {
     "xla": "jax",
     "numpy": "numpy",
@@ -43,7 +48,9 @@ _PEER_PACKAGES = {
     "liger": "liger_kernel",
 }
 flags.register_validator(
-    _PEERS, lambda peers: set(peers or ()) <= set(_PEER_PACKAGES), f"use {list(_PEER_PACKAGES)}"
+    _PEERS,
+    lambda peers: peers == ["none"] or set(peers or ()) <= set(_PEER_PACKAGES),
+    f"use none, or any of {list(_PEER_PACKAGES)}",
 )
 
 
@@ -92,18 +99,25 @@ def main(make_cases: Callable[[], Iterable[Case]]) -> None:
 
 
 def _measure(case: Case) -> report.Result:
+    first = jax.jit(case.make_arguments)(jax.random.key(0))
     count = _timing.copies_for_cold_cache(case.bytes_read, _REPEATS.value)
-    keys = jax.random.split(jax.random.key(0), count if _CACHE.value == "cold" else 1)
-    copies = jax.block_until_ready(list(map(jax.jit(case.make_arguments), keys)))
-    expected = case.contenders[1].fn(*copies[0])
+    others = range(count - 1 if _CACHE.value == "cold" else 0)
+    copies = jax.block_until_ready([first, *(jax.tree.map(jnp.copy, first) for _ in others)])
+    expected = jax.block_until_ready(case.contenders[1].fn(*first))
     seconds: dict[str, float] = {}
     for contender in case.contenders:
-        prepared = [contender.prepare(*arguments) for arguments in copies]
-        _check(case, contender, prepared[0], expected)
-        if _is_far_behind(contender, prepared[0], seconds.get(contender.name, 0) * case.steps):
+        is_ours = contender.name == "jaxops"
+        if _PEERS.value == ["none"] and not is_ours:
             continue
-        time = _time(contender, prepared, wall=case.is_program) / case.steps
-        seconds[contender.name] = min(time, seconds.get(contender.name, time))
+        once = _check(case, contender, jax.block_until_ready(contender.prepare(*first)), expected)
+        best = seconds.get(contender.name, math.inf)
+        if _is_far_behind(once, best * case.steps):
+            continue
+        affordable = math.inf if is_ours else max(_FEWEST_REPEATS, _PEER_SECONDS // once)
+        repeats = int(min(_REPEATS.value, affordable))
+        prepared = [contender.prepare(*arguments) for arguments in copies]
+        time = _time(contender, prepared, repeats, wall=case.is_program)
+        seconds[contender.name] = min(best, time / case.steps)
     calls = jaxops.explain(case.contenders[0].fn, *copies[0])
     return report.Result(
         case.label,
@@ -114,16 +128,15 @@ def _measure(case: Case) -> report.Result:
     )
 
 
-def _is_far_behind(contender: Contender, arguments: Sequence[Any], best_seconds: float) -> bool:
-    """Whether one call shows that a spelling of a long program is not worth timing repeatedly."""
-    if best_seconds < _LONG_CALL_SECONDS:
-        return False
-    seconds = timeit.timeit(lambda: contender.wait(contender.fn(*arguments)), number=1)
-    return seconds > 2 * best_seconds
+def _is_far_behind(seconds: float, best_seconds: float) -> bool:
+    """Whether one call shows that a spelling is not worth timing repeatedly."""
+    return seconds > _LONG_CALL_SECONDS and seconds > 2 * best_seconds
 
 
-def _time(contender: Contender, copies: Sequence[Sequence[Any]], wall: bool = False) -> float:
-    arguments = (contender.fn, copies, _REPEATS.value, contender.wait)
+def _time(
+    contender: Contender, copies: Sequence[Sequence[Any]], repeats: int = 0, wall: bool = False
+) -> float:
+    arguments = (contender.fn, copies, repeats or _REPEATS.value, contender.wait)
     if wall or not on_gpu():
         return timer.wall_time(*arguments)
     return sum(seconds for _, seconds in timer.kernel_times(*arguments))
@@ -140,14 +153,18 @@ def _arrays(result: Any) -> list[Any]:
     return [leaf.dequantize() if isinstance(leaf, jaxops.Quantized) else leaf for leaf in leaves]
 
 
-def _check(case: Case, contender: Contender, arguments: Sequence[Any], expected: Any) -> None:
-    """Catches a contender that computes something else. The tests check the error bounds."""
+def _check(case: Case, contender: Contender, arguments: Sequence[Any], expected: Any) -> float:
+    """Catches a contender that computes something else, and returns the seconds of a warm call.
+
+    The tests check the error bounds.
+    """
     result = contender.fn(*arguments)
     contender.wait(result)
     pairs = zip(_arrays(contender.to_jax(result)), _arrays(expected), strict=True)
     for actual, truth in pairs:
         if not (error := _relative_error(actual, truth)) < 0.05:
             raise AssertionError(f"{contender.name} is off by {error:.3g} on {case.label}")
+    return timeit.timeit(lambda: contender.wait(contender.fn(*arguments)), number=1)
 
 
 @functools.cache
