@@ -79,27 +79,32 @@ inline bool ShiftingPays() { return false; }
 
 inline constexpr float kShiftingFactor = 0x1p112f;
 
+// The float whose mantissa counts whole numbers from this bit on.
+JAXOPS_INLINE constexpr uint32_t PowerWithOnesAt(int bit) { return (150 - bit) << 23; }
+
 // Each lane takes a word of integers. A field, left where it is in the mantissa of a float with
-// the right exponent, adds its value to a power of two. So a mask and one subtraction give an
-// element less its zero point, exactly.
+// the right exponent, adds its value to a constant. So setting the other bits, and one
+// subtraction, give an element less its zero point, exactly.
 template <int kFieldBits>
 class IntegerDecoder : public StepLayout<kFieldBits, 32 / kFieldBits, true> {
  public:
-  // Flipping its top bit turns a signed field into an unsigned one that is larger by `offset_`.
-  explicit IntegerDecoder(Format format)
-      : offset_(IsSigned(format) << (kFieldBits - 1)),
-        flips_(Words() + static_cast<uint32_t>(offset_) * (~0u / kField)) {}
+  // Flipping its top bit turns a signed field into an unsigned one that is larger by that bit.
+  explicit IntegerDecoder(Format format) {
+    const uint32_t flip = IsSigned(format) << (kFieldBits - 1);
+    flips_ = Words() + flip * (~0u / kField);
+    for (int bit = 0; bit < 16; bit += kFieldBits)
+      zeros_[bit / kFieldBits] = Splat(BitCast<float>(OtherBits(bit) | flip << bit));
+  }
 
   struct Step {
-    // The two 16-bit halves of the words, under exponent bits that are all set.
+    // The two 16-bit halves of the words.
     Words halves[2];
-    Floats offset;
+    // For each field of a half, the float that stands for zero.
+    Floats zeros[16 / kFieldBits];
 
     JAXOPS_INLINE Floats operator[](int part) const {
       const int bit = kFieldBits * (kFieldBits == 4 ? NibbleOf(part) : part);
-      const uint32_t power = (150 - bit % 16) << 23;
-      return (Floats)(halves[bit / 16] & (power | kField << bit % 16)) -
-             (offset + BitCast<float>(power));
+      return (Floats)(halves[bit / 16] | OtherBits(bit % 16)) - zeros[bit % 16 / kFieldBits];
     }
   };
 
@@ -107,9 +112,11 @@ class IntegerDecoder : public StepLayout<kFieldBits, 32 / kFieldBits, true> {
   template <typename... ZeroPoint>
   JAXOPS_INLINE Step Decode(Words words, ZeroPoint... zero_point) const {
     words ^= flips_;
-    Words low = words | 0xffff0000u, high = words >> 16 | 0xffff0000u;
-    ComputeHere(low), ComputeHere(high);
-    return {{low, high}, (Splat(offset_) + ... + zero_point)};
+    Step step{{words & 0xffffu, words >> 16}};
+    ComputeHere(step.halves[0]), ComputeHere(step.halves[1]);
+#pragma GCC unroll 4
+    for (int at = 0; at < 16 / kFieldBits; ++at) step.zeros[at] = (zeros_[at] + ... + zero_point);
+    return step;
   }
 
   JAXOPS_INLINE Step Load(const char* from, auto... zero_point) const {
@@ -118,8 +125,13 @@ class IntegerDecoder : public StepLayout<kFieldBits, 32 / kFieldBits, true> {
 
  private:
   static constexpr uint32_t kField = (1 << kFieldBits) - 1;
-  float offset_;
+
+  JAXOPS_INLINE static constexpr uint32_t OtherBits(int bit) {
+    return PowerWithOnesAt(bit) | (0xffff & ~(kField << bit));
+  }
+
   Words flips_;
+  Floats zeros_[16 / kFieldBits];
 };
 
 #if defined(__AVX512F__)
@@ -128,6 +140,10 @@ class TableDecoder : public StepLayout<4, 8, true> {
  public:
   explicit TableDecoder(Format format) {
     for (int code = 0; code < 16; ++code) table_[code] = NibbleValue(format, code);
+    for (int at = 0; at < 2; ++at) {
+      const int bit = 4 + 8 * at;
+      zeros_[at] = Words() + (PowerWithOnesAt(bit) | IsSigned(format) << (bit + 3));
+    }
   }
 
   struct Step {
@@ -139,11 +155,19 @@ class TableDecoder : public StepLayout<4, 8, true> {
     }
   };
 
+  // Shifts and look-ups queue for two of a core's four pipes. So the high nibble of each byte is
+  // decoded where it is, as in `IntegerDecoder`, which takes a tenth off the time.
   struct StepLessZeroPoints {
     Step step;
     Floats zero_points;
+    Words zeros[2];
 
-    JAXOPS_INLINE Floats operator[](int part) const { return step[part] - zero_points; }
+    JAXOPS_INLINE Floats operator[](int part) const {
+      const int nibble = NibbleOf(part);
+      if (nibble % 2 == 0) return step[part] - zero_points;
+      const Words zero = zeros[nibble % 4 / 2], half = step.words >> nibble / 4 * 16;
+      return (Floats)((half & 15u << nibble % 4 * 4) ^ zero) - ((Floats)zero + zero_points);
+    }
   };
 
   // A zero point that all lanes share goes into the table.
@@ -152,7 +176,7 @@ class TableDecoder : public StepLayout<4, 8, true> {
   }
 
   JAXOPS_INLINE StepLessZeroPoints Decode(Words words, Floats zero_points) const {
-    return {{words, table_}, zero_points};
+    return {{words, table_}, zero_points, {zeros_[0], zeros_[1]}};
   }
 
   JAXOPS_INLINE auto Load(const char* from, auto... zero_point) const {
@@ -161,6 +185,7 @@ class TableDecoder : public StepLayout<4, 8, true> {
 
  private:
   Floats table_ = {};
+  Words zeros_[2];
 };
 
 using Int4Decoder = TableDecoder;
@@ -168,6 +193,51 @@ using Fp4Decoder = TableDecoder;
 #else
 using Int4Decoder = IntegerDecoder<4>;
 
+#if defined(__AVX2__)
+// Looks up the two bytes of each code's value as bfloat16.
+class Fp4Decoder : public StepLayout<4, 8, true> {
+ public:
+  explicit Fp4Decoder(Format format) {
+    for (int at = 0; at < 32; ++at) {
+      const uint32_t bits = BitCast<uint32_t>(NibbleValue(format, at % 16));
+      low_bytes_[at] = bits >> 16, high_bytes_[at] = bits >> 24;
+    }
+  }
+
+  struct Step {
+    // For the low and the high nibbles, and for each half of a word, the values of its two bytes.
+    Words pairs[2][2];
+
+    JAXOPS_INLINE Floats operator[](int part) const {
+      const int nibble = NibbleOf(part);
+      const Words pair = pairs[nibble % 2][nibble / 4];
+      return (Floats)(nibble / 2 % 2 ? pair & 0xffff0000u : pair << 16);
+    }
+  };
+
+  JAXOPS_INLINE Step Decode(Words words) const {
+    // With the words' first halves before their second ones, unpacking puts each back in its lane.
+    const auto halves = (Vector<uint16_t, 16>)words;
+    words = (Words)__builtin_shufflevector(halves, halves, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9,
+                                           11, 13, 15);
+    Step step;
+#pragma GCC unroll 2
+    for (int high = 0; high < 2; ++high) {
+      const __m256i codes = (__m256i)(words >> 4 * high & 0x0f0f0f0fu);
+      const __m256i first = _mm256_shuffle_epi8((__m256i)low_bytes_, codes),
+                    second = _mm256_shuffle_epi8((__m256i)high_bytes_, codes);
+      step.pairs[high][0] = (Words)_mm256_unpacklo_epi8(first, second);
+      step.pairs[high][1] = (Words)_mm256_unpackhi_epi8(first, second);
+    }
+    return step;
+  }
+
+  JAXOPS_INLINE Step Load(const char* from) const { return Decode(Read<Words>(from)); }
+
+ private:
+  Vector<uint8_t, 32> low_bytes_ = {}, high_bytes_ = {};
+};
+#else
 // Turns e2m1 codes into bytes that hold twice their values, and decodes those as int8.
 class Fp4Decoder : public StepLayout<4, 8, true> {
  public:
@@ -192,18 +262,11 @@ class Fp4Decoder : public StepLayout<4, 8, true> {
   JAXOPS_INLINE Step Load(const char* from) const { return Decode(Read<Words>(from)); }
 
  private:
-  using Codes = Vector<int8_t, sizeof(Words)>;
-
   JAXOPS_INLINE static Words Twice(Words words) {
-    const Codes codes = (Codes)words & 15;
-#if defined(__AVX2__)
-    const Codes table = TwiceE2M1((Codes)((Words)(LaneNumbers() & 3) * 0x04040404u + 0x03020100u));
-    return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
-#else
-    return (Words)TwiceE2M1(codes);
-#endif
+    return (Words)TwiceE2M1((Vector<int8_t, sizeof(Words)>)words & 15);
   }
 };
+#endif
 #endif
 
 // Makes a decoder that interleaves give its elements in order, by handing each lane one code.
@@ -231,6 +294,14 @@ class InOrder : public StepLayout<Base::kBits, 2, false> {
 
   Base base_;
 };
+
+template <typename Decode>
+Decode MakeDecoder(Format format) {
+  if constexpr (std::is_constructible_v<Decode, Format>)
+    return Decode(format);
+  else
+    return Decode();
+}
 
 // Transposes each run of `kRows` by `kColumns` numbers. That interleaves a step, or undoes it.
 template <int kRows, int kColumns, typename Number>
