@@ -76,4 +76,35 @@ std::vector<LaneBlocks> MapLanes(const GemvCall& call, int lane_columns, int ste
   return map;
 }
 
+ColumnScales::ColumnScales(const GemvCall& call, int64_t entry, Range rows, Range columns, int step,
+                           const std::vector<LaneBlocks>& map, Arrange* arrange)
+    : call_(call),
+      rows_(rows),
+      columns_(columns),
+      vectors_(RoundUp(columns.Size(), step) / kWidth),
+      map_(map),
+      arrange_(arrange),
+      numbers_(new Floats[2 * vectors_]) {
+  cursor_.Start(call, entry, rows, columns);
+}
+
+RowScales ColumnScales::At(int64_t row) {
+  const RowScales blocks = cursor_.At(row);
+  const int64_t first_block = columns_.begin / call_.scales.block_columns, width = columns_.Size();
+  const auto spread = [&](const float* from, Floats* to) {
+    float* const numbers = reinterpret_cast<float*>(to);
+    if (call_.scales.block_columns == 1) {
+      std::copy_n(from, width, numbers);
+    } else {
+      const LaneBlocks* const map = &map_[columns_.begin / kWidth];
+      for (int64_t at = 0; at * kWidth < width; ++at) to[at] = map[at].Of(from, first_block);
+    }
+    std::fill(numbers + width, numbers + vectors_ * kWidth, 0);
+    if (arrange_) arrange_(numbers, vectors_ * kWidth);
+    return numbers;
+  };
+  return {spread(blocks.scales, &numbers_[0]),
+          call_.zero_points.grid ? spread(blocks.zero_points, &numbers_[vectors_]) : nullptr};
+}
+
 }  // namespace jaxops

@@ -11,6 +11,8 @@ namespace jaxops {
 
 struct Range {
   int64_t begin, end;
+
+  int64_t Size() const { return end - begin; }
 };
 
 // A row's scales and zero points, one for each block from the first that was asked for.
@@ -55,10 +57,46 @@ struct LaneBlocks {
   // Each lane's block, counted from `first`.
   Mask places;
   int64_t first;
+
+  // Each lane's number, from a row of them that starts with `first_block`.
+  JAXOPS_INLINE Floats Of(const float* numbers, int64_t first_block) const {
+    return Pick(numbers + (first - first_block), places);
+  }
 };
 
 // One entry for each vector of a row, where a lane stands for `lane_columns` neighbouring columns.
 // That number must divide the blocks' width. Lanes past the row's end take its last block.
 std::vector<LaneBlocks> MapLanes(const GemvCall& call, int lane_columns, int step);
+
+// Reorders `count` numbers, which are whole steps.
+using Arrange = void(float* numbers, int64_t count);
+
+// The scales and the zero points of one row of blocks, with one of each for every column.
+class ColumnScales {
+ public:
+  // They come in whole steps, which `arrange` puts in a decoder's order unless it is null. `map`
+  // has a lane for each column, unless the blocks are one column wide.
+  ColumnScales(const GemvCall& call, int64_t entry, Range rows, Range columns, int step,
+               const std::vector<LaneBlocks>& map, Arrange* arrange);
+
+  // Calls `visit(rows, scales)` with the rows in each row of blocks.
+  void ForEachRowOfBlocks(auto visit) {
+    for (int64_t begin = rows_.begin, end; begin < rows_.end; begin = end) {
+      end = Min(rows_.end, RoundUp(begin + 1, call_.scales.block_rows));
+      visit(Range{begin, end}, At(begin));
+    }
+  }
+
+ private:
+  RowScales At(int64_t row);
+
+  const GemvCall& call_;
+  const Range rows_, columns_;
+  const int64_t vectors_;
+  const std::vector<LaneBlocks>& map_;
+  Arrange* const arrange_;
+  ScaleCursor cursor_;
+  std::unique_ptr<Floats[]> numbers_;
+};
 
 }  // namespace jaxops

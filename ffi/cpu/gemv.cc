@@ -10,7 +10,7 @@ bool CanShift(const GemvCall& call) {
   const Array& grid = call.scales.grid;
   // With several vectors, scales by lane would go on the decoded values, which are too small.
   const int unit = call.Vectors() == 1 ? ShiftingDecoder::kParts : ShiftingDecoder::kStep;
-  const bool is_scaled = call.transpose ? ScalesRows(call) : grid && !ScalesVectors(call);
+  const bool is_scaled = grid && !HasTallBlocks(call);
   const bool splits_units = is_scaled && grid.Size(-1) > 1 && call.scales.block_columns % unit;
   const bool is_worth_a_copy = Min(call.Outputs(), call.Terms()) >= ShiftingDecoder::kStep;
   return call.a.format == Format::kE4M3FN && ShiftingPays() && is_worth_a_copy && !splits_units;

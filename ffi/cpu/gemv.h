@@ -15,34 +15,46 @@ namespace jaxops {
 bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts);
 bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts);
 
+// For any number of vectors, in any format: a matrix product that decodes each weight once.
+void Gemm(const Workers& workers, const GemvCall& call);
+
 // With 512, a large int8 product took 1.4 times as long on a Zen 5 core, and 4,096 gained nothing.
 inline constexpr int64_t kPrefetchBytes = 2048;
-
-// Without a transpose: whether the blocks are so narrow and tall that their scales go on the
-// vectors, once for many rows.
-inline bool ScalesVectors(const GemvCall& call) {
-  constexpr int64_t kRowsOfTallBlock = 32;
-  const BlockScales& scales = call.scales;
-  if (!scales.grid || scales.grid.Size(-1) == 1 || call.zero_points.grid) return false;
-  return scales.block_columns < 2 * kWidth &&
-         (scales.grid.Size(-2) == 1 || scales.block_rows >= kRowsOfTallBlock);
-}
 
 inline bool ScalesEachRow(const BlockScales& scales) {
   return scales.grid && scales.grid.Size(-2) > 1;
 }
 
-// With a transpose: whether the block scales go on the rows as they are added, and not on the
-// finished sums.
-inline bool ScalesRows(const GemvCall& call) {
-  return ScalesEachRow(call.scales) || call.zero_points.grid;
+// Whether the blocks are so narrow and tall that `ColumnScales` pay. Their scales go on the
+// vectors, or with a transpose on the sums, once for many rows.
+inline bool HasTallBlocks(const GemvCall& call) {
+  const BlockScales& scales = call.scales;
+  if (!scales.grid) return false;
+  const bool is_one_row = !ScalesEachRow(scales), has_zero_points = !!call.zero_points.grid;
+  // The inner loops are slowest where the eight codes of a word can lie in different blocks.
+  if (scales.grid.Size(-1) > 1 && scales.block_columns % 8)
+    return is_one_row || scales.block_rows >= 16;
+  if (has_zero_points) return false;
+  if (call.transpose) return is_one_row;
+  return scales.grid.Size(-1) > 1 && scales.block_columns < 2 * kWidth &&
+         (is_one_row || scales.block_rows >= 32);
+}
+
+// What `ColumnScales` need, if the call has any use for them.
+inline std::vector<LaneBlocks> MapColumns(const GemvCall& call) {
+  if (!HasTallBlocks(call) || call.scales.block_columns == 1) return {};
+  return MapLanes(call, 1, kWidth);
+}
+
+inline bool HasTensorScaleForEachTerm(const GemvCall& call) {
+  return call.transpose && ScalesEachRow(call.tensor_scales);
 }
 
 inline int64_t RowBytes(const GemvCall& call) {
   return call.a.Size(-1) * RecordOf(call.a.format).bits / 8;
 }
 
-// Decoders that interleave read whole steps, and so past the end of a ragged row. What they find
+// Some kernels read whole steps, and so past the end of a ragged row. What they find
 // there meets zeros or is dropped. The rows from which they would leave the buffer are copied.
 class PaddedRows {
  public:
@@ -64,6 +76,7 @@ struct Matrix {
   const PaddedRows& padded;
   int64_t entry, columns, row_bytes, scale_matrix, tensor_matrix;
   const char* a;
+  // The first vector, if they are float32.
   const float* x;
   // Whether `x` was prepared for the `ShiftingDecoder`, and so is not the caller's.
   bool shifts;

@@ -38,6 +38,8 @@ struct Panel {
   int64_t block;
   int64_t first_block;
   int64_t prefetch_bytes;
+  // For tall blocks, the columns' zero points in the order of the sums.
+  const float* zero_points;
 };
 
 // Adds `rows[r][column] * x[vector][r][step]` to the sums of some of a panel's columns.
@@ -148,6 +150,7 @@ bool AddChain(const Method& method, const Chain& given_chain, const Panel& given
       rows.codes[r] = row < chain.end ? matrix.Row(row) + Decode::Bytes(panel.columns.begin)
                                       : reinterpret_cast<const char*>(kZeros);
       if (scaled) rows.scales[r] = chain.cursors[r].At(Min(row, chain.end - 1));
+      if (Method::kByColumn) rows.scales[r].zero_points = panel.zero_points;
     }
     for (int64_t begin = 0, end = first_end, run = 0; begin < width;
          begin = end, end += panel.block, ++run) {
@@ -172,6 +175,9 @@ struct PanelKernel {
   std::function<bool(const Chain&, const Panel&)> add_chain;
   // Puts whole steps of totals in the order of the columns. It is null if they are already.
   void (*put_in_order)(double*, int64_t);
+  // The reverse.
+  Arrange* arrange;
+  std::vector<LaneBlocks> map;
   int step;
   float scale_boost, sum_scale;
 };
@@ -202,24 +208,24 @@ void GatherTerms(const Chain& chain, bool applies_scales) {
   }
 }
 
-// Gives the float64 `totals` of some columns over a range of rows, laid out as a `Panel`'s sums.
-void SumPanel(const PanelKernel& kernel, const Matrix& matrix, Range range, Range columns,
-              double* totals) {
+// Adds the products of some columns over a range of rows to float64 `totals`, which are laid out as
+// a `Panel`'s sums. `tall` has the columns' scales, if the blocks are tall.
+void AddRows(const PanelKernel& kernel, const Matrix& matrix, Range range, Range columns,
+             RowScales tall, double* totals) {
   const GemvCall& call = matrix.call;
   const int vectors = call.Vectors();
-  const int64_t width = columns.end - columns.begin;
-  const bool scaled = ScalesRows(call);
+  const int64_t width = columns.Size();
+  const bool scaled = call.scales.grid && !tall.scales;
   // A row's only scale goes on the vectors' terms.
   const bool scales_columns = scaled && (call.scales.grid.Size(-1) > 1 || call.zero_points.grid);
   // A last part of a step may add zeros past the sums.
   alignas(64) float sums[kPanelSums + kLongestStep];
   const Panel panel{columns, sums, RoundUp(width, kernel.step), vectors,
                     scales_columns ? call.scales.block_columns : 0,
-                    columns.begin / call.scales.block_columns,
+                    tall.scales ? columns.begin : columns.begin / call.scales.block_columns,
                     // What follows a panel's part of a row is its part of the next row.
-                    width < matrix.columns ? matrix.row_bytes : kPrefetchBytes};
+                    width < matrix.columns ? matrix.row_bytes : kPrefetchBytes, tall.zero_points};
   const int64_t count = vectors * panel.stride;
-  std::fill_n(totals, count, 0);
 
   // The rows of a step lie apart, since a core reads several streams faster than one.
   const int64_t apart = CeilDiv(range.end - range.begin, kRows), stop = range.begin + apart;
@@ -241,12 +247,27 @@ void SumPanel(const PanelKernel& kernel, const Matrix& matrix, Range range, Rang
     GatherTerms(chain, scaled && !panel.block);
     std::fill_n(sums, count + kernel.step, 0);
     missed_nan |= kernel.add_chain(chain, panel);
-    for (int64_t at = 0; at < count; ++at) totals[at] += sums[at];
+    for (int64_t first = 0; first < count && tall.scales; first += panel.stride) {
+      for (int64_t at = 0; at < panel.stride; ++at)
+        totals[first + at] += double{sums[first + at]} * tall.scales[at];
+    }
+    for (int64_t at = 0; at < count && !tall.scales; ++at) totals[at] += sums[at];
   }
   if (missed_nan) std::fill_n(totals, count, NAN);
 }
 
-// Applies the scales that all rows share, and stores the results.
+void SumPanel(const PanelKernel& kernel, const Matrix& matrix, Range rows, Range columns,
+              double* totals) {
+  const GemvCall& call = matrix.call;
+  std::fill_n(totals, call.Vectors() * RoundUp(columns.Size(), kernel.step), 0);
+  if (!HasTallBlocks(call)) return AddRows(kernel, matrix, rows, columns, {}, totals);
+  ColumnScales scales(call, matrix.entry, rows, columns, kernel.step, kernel.map, kernel.arrange);
+  scales.ForEachRowOfBlocks([&](Range own_rows, RowScales own) {
+    AddRows(kernel, matrix, own_rows, columns, own, totals);
+  });
+}
+
+// Applies the tensor scale, and stores the results.
 bool StorePanel(const PanelKernel& kernel, const Matrix& matrix, Range panel, double* totals) {
   const GemvCall& call = matrix.call;
   const int64_t width = panel.end - panel.begin, stride = RoundUp(width, kernel.step);
@@ -256,13 +277,7 @@ bool StorePanel(const PanelKernel& kernel, const Matrix& matrix, Range panel, do
   float products[kPanelSums];
   bool is_finite = true;
   for (int v = 0; v < call.Vectors(); ++v, totals += stride) {
-    if (call.scales.grid && !ScalesRows(call)) {
-      for (int64_t at = 0; at < width; ++at)
-        products[at] =
-            totals[at] * scale * call.scales.At(matrix.scale_matrix, 0, panel.begin + at);
-    } else {
-      std::transform(totals, totals + width, products, [=](double total) { return total * scale; });
-    }
+    std::transform(totals, totals + width, products, [=](double total) { return total * scale; });
     is_finite &= matrix.StoreResults(v, panel, products);
   }
   return is_finite;
@@ -317,16 +332,19 @@ bool ForAllPanels(const Workers& workers, const GemvCall& call, bool shifts,
 
 bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) {
   bool is_finite = true;
-  WithMethod(call, shifts, ScalesRows(call), [&]<typename Method>(const Method& method) {
+  const bool scaled = call.scales.grid && !HasTallBlocks(call);
+  WithMethod(call, shifts, scaled, [&]<typename Method>(const Method& method) {
     using Decode = Method::Decode;
     static_assert(kLongestStep % Decode::kStep == 0);
     const auto add_chain = std::bind_front(
         call.Vectors() == 1 ? AddChain<Method, 1> : AddChain<Method, 0>, std::cref(method));
     const auto put_in_order =
         Decode::kInterleaves ? TransposeEach<Decode::kParts, kWidth, double> : nullptr;
-    is_finite = ForAllPanels(
-        workers, call, shifts,
-        {add_chain, put_in_order, Decode::kStep, Method::kScaleBoost, Method::kSumScale});
+    const auto arrange =
+        Decode::kInterleaves ? TransposeEach<kWidth, Decode::kParts, float> : nullptr;
+    is_finite = ForAllPanels(workers, call, shifts,
+                             {add_chain, put_in_order, arrange, MapColumns(call), Decode::kStep,
+                              Method::kScaleBoost, Method::kSumScale});
   });
   return is_finite;
 }

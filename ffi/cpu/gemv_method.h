@@ -9,9 +9,24 @@
 
 namespace jaxops {
 
+// Fp8 decodes to numbers as small as 2^-17, which times a small scale would lose bits. So scales
+// that go on the weights are multiplied by this first. An overflow is redone anyway.
+inline constexpr float kWeightScaleBoost = 0x1p17f;
+
 // What shares a scale, from the cheapest to the most general. Where a decoder interleaves, a
 // "vector" is a whole step, and a lane is its elements in all parts.
-enum class Scaling { kByRunOfSteps, kByVector, kByLane };
+// With `kByColumn`, the loops only subtract the zero points that `ColumnScales` gives.
+enum class Scaling { kByRunOfSteps, kByVector, kByLane, kByColumn };
+
+template <typename Step>
+struct LessZeroPoints {
+  Step step;
+  const float* zero_points;
+
+  JAXOPS_INLINE Floats operator[](int part) const {
+    return step[part] - Read<Floats>(zero_points + part * kWidth);
+  }
+};
 
 template <typename Decoder, Scaling kScaling, bool kHasZeroPoints = false>
 class Method {
@@ -19,23 +34,25 @@ class Method {
   using Decode = Decoder;
   // The kernel's outer loop applies the scales, if there are any.
   static constexpr bool kScalesRuns = kScaling == Scaling::kByRunOfSteps;
-  // The kernel applies `StepScales`. If neither holds, `Step` has applied the scales.
-  static constexpr bool kScalesSteps = !kScalesRuns && Decode::kInterleaves;
-  // Fp8 decodes to numbers as small as 2^-17, which times a small scale would lose bits. So where
-  // `Step` applies scales, they must be multiplied by this first. An overflow is redone anyway.
-  static constexpr float kScaleBoost = kScalesRuns || kScalesSteps ? 1 : 0x1p17f;
+  static constexpr bool kByColumn = kScaling == Scaling::kByColumn;
+  // The kernel applies `StepScales`. If none of the three holds, `Step` has applied the scales.
+  static constexpr bool kScalesSteps = !kScalesRuns && !kByColumn && Decode::kInterleaves;
+  // What the scales must be multiplied by first.
+  static constexpr float kScaleBoost = kScalesRuns || Decode::kInterleaves ? 1 : kWeightScaleBoost;
   // What the finished sums must be multiplied by.
   static constexpr float kSumScale = Decode::kSumScale / kScaleBoost;
   static_assert(!(kScalesRuns && kHasZeroPoints));
 
-  explicit Method(const GemvCall& call) : decoder(MakeDecoder(call.a.format)) {
-    if (!kScalesRuns) map_ = MapLanes(call, kLaneColumns, Decode::kStep);
+  explicit Method(const GemvCall& call) : decoder(MakeDecoder<Decode>(call.a.format)) {
+    if (!kScalesRuns && !kByColumn) map_ = MapLanes(call, kLaneColumns, Decode::kStep);
   }
 
   // The step of a row that starts at column `at`, less its zero points. `load` gives the step, and
   // takes the zero points if the decoder is to subtract them. `row` starts with `first_block`.
   JAXOPS_INLINE auto Step(auto load, RowScales row, int64_t at, int64_t first_block = 0) const {
-    if constexpr (kScalesSteps && kHasZeroPoints) {
+    if constexpr (kByColumn) {
+      return LessZeroPoints<decltype(load())>{load(), row.zero_points + at - first_block};
+    } else if constexpr (kScalesSteps && kHasZeroPoints) {
       return load(LookUp(row.zero_points, first_block, at));
     } else if constexpr (kScalesSteps || kScalesRuns) {
       return load();
@@ -62,22 +79,14 @@ class Method {
  private:
   static constexpr int kLaneColumns = Decode::kInterleaves ? Decode::kParts : 1;
 
-  static Decode MakeDecoder(Format format) {
-    if constexpr (std::is_constructible_v<Decode, Format>)
-      return Decode(format);
-    else
-      return Decode();
-  }
-
   // A float if the lanes share it, and otherwise a vector.
   JAXOPS_INLINE auto LookUp(const float* numbers, int64_t first_block, uint64_t at,
                             int part = 0) const {
     const LaneBlocks& blocks = map_[at / (kLaneColumns * kWidth) + part];
-    const float* const first = numbers + (blocks.first - first_block);
     if constexpr (kScaling == Scaling::kByVector)
-      return *first;
+      return numbers[blocks.first - first_block];
     else
-      return Pick(first, blocks.places);
+      return blocks.Of(numbers, first_block);
   }
 
   std::vector<LaneBlocks> map_;
@@ -119,7 +128,8 @@ void WithInterleavingMethod(const GemvCall& call, int64_t block, auto use) {
 }
 
 template <typename Decode>
-void WithIntegerMethod(const GemvCall& call, int64_t block, auto use) {
+void WithIntegerMethod(const GemvCall& call, bool scaled, int64_t block, auto use) {
+  if (call.zero_points.grid && !scaled) return use(Method<Decode, Scaling::kByColumn, true>(call));
   if (call.zero_points.grid) return WithInterleavingMethod<Decode, true>(call, block, use);
   WithInterleavingMethod<Decode>(call, block, use);
 }
@@ -137,14 +147,14 @@ void WithMethod(const GemvCall& call, bool shifts, bool scaled, auto use) {
     return WithFloatFormat(format, [&](auto tag) { WithFloatMethod<tag.value>(call, block, use); });
   }
   if (format == Format::kE2M1) return WithInterleavingMethod<Fp4Decoder>(call, block, use);
-  if (IsPacked(format)) return WithIntegerMethod<Int4Decoder>(call, block, use);
+  if (IsPacked(format)) return WithIntegerMethod<Int4Decoder>(call, scaled, block, use);
   // From AVX2 on, one instruction widens signed bytes, which beats masking them out of words.
   if constexpr (kWidth > 4) {
     using Decode = PlainDecoder<Format::kS8>;
     if (format == Format::kS8 && !call.zero_points.grid && MakesLongRuns<Decode>(block))
       return use(Method<Decode, Scaling::kByRunOfSteps>(call));
   }
-  WithIntegerMethod<IntegerDecoder<8>>(call, block, use);
+  WithIntegerMethod<IntegerDecoder<8>>(call, scaled, block, use);
 }
 
 }  // namespace jaxops

@@ -25,17 +25,16 @@ class ArrangedVectors {
         interleaves_(interleaves),
         storage_(count ? new Floats[count * stride / kWidth] : nullptr) {}
 
-  // Copies `change(at, x)` for each `x` that it loads from the vectors at term `at`.
-  void Fill(const float* vectors, auto change) {
-    for (int64_t vector = 0; vector < count_; ++vector) {
-      const FloatRowView from{const_cast<float*>(vectors + vector * terms_)};
-      float* const to = At(vector);
-      ForEachVector(0, terms_, [&](int64_t at, auto lanes) {
-        Write(to + at, change(at, from.Load(at, lanes)));
-      });
-      std::fill(to + terms_, to + stride, 0);
-    }
+  void Fill(const float* vectors) {
+    for (int64_t vector = 0; vector < count_; ++vector)
+      std::fill(std::copy_n(vectors + vector * terms_, terms_, At(vector)), At(vector) + stride, 0);
     if (interleaves_) TransposeEach<kWidth, kParts>(At(0), count_ * stride);
+  }
+
+  // With scales that are arranged in the same way.
+  void FillScaled(ArrangedVectors& vectors, const float* scales) {
+    for (int64_t vector = 0; vector < count_; ++vector)
+      std::transform(scales, scales + stride, vectors.At(vector), At(vector), std::multiplies<>());
   }
 
   float* At(int64_t vector) { return reinterpret_cast<float*>(storage_.get()) + vector * stride; }
@@ -172,6 +171,8 @@ JAXOPS_INLINE void DotTile(const Method& method, typename Method::Decode& decode
 struct Vectors {
   const float* first;
   int64_t stride;
+  // For tall blocks, the columns' zero points in the same order.
+  const float* zero_points = nullptr;
 };
 
 // Gives `products[vector][row]` for a range of rows.
@@ -205,6 +206,7 @@ void DotRows(const Method& method, const Matrix& matrix, Vectors x, bool scaled,
       const int64_t row = range.begin + Min(first + r * stride, count - 1);
       tile.rows[r] = matrix.Row(row);
       if (Method::Decode::kBits <= 8 && scaled) tile.scales[r] = cursors[r].At(row);
+      if (Method::kByColumn) tile.scales[r].zero_points = x.zero_points;
     }
     for (int vector = 0; vector < vectors; vector += kVectors) {
       for (int v = 0; v < kVectors; ++v)
@@ -228,17 +230,16 @@ void DotRows(const Method& method, const Matrix& matrix, Vectors x, bool scaled,
 template <int kParts>
 bool ForAllRows(const Workers& workers, const GemvCall& call, bool shifts, bool interleaves,
                 const std::function<void(const Matrix&, Vectors, Range, float*)>& dot) {
-  const bool scales_vectors = ScalesVectors(call);
+  const bool scales_vectors = HasTallBlocks(call);
   const int64_t terms = call.Terms(), step_bytes = kRowsInStep * RowBytes(call);
   const int64_t task_rows =
       kRowsInStep * std::max<int64_t>(scales_vectors ? 16 : 1, kTaskBytes / step_bytes);
   const int64_t parts = CeilDiv(call.Outputs(), task_rows);
   // Vectors that all matrices share are arranged once, and others as their matrix comes up.
-  const bool arranges = interleaves && !scales_vectors;
+  const bool arranges = interleaves || scales_vectors;
   const bool is_shared = call.x.Count(call.BatchRank()) == 1;
-  const auto unchanged = [](int64_t, Floats x) { return x; };
   ArrangedVectors<kParts> shared(arranges && is_shared ? call.Vectors() : 0, terms, interleaves);
-  shared.Fill(static_cast<const float*>(call.x.data), unchanged);
+  shared.Fill(static_cast<const float*>(call.x.data));
   const PaddedRows padded(call, interleaves ? kParts * kWidth : 1);
 
   std::atomic<bool> is_finite = true;
@@ -252,20 +253,16 @@ bool ForAllRows(const Workers& workers, const GemvCall& call, bool shifts, bool 
       if (!matrix.StoreResults(vector, rows, &products[vector * count])) is_finite = false;
     }
   };
-  const std::vector<LaneBlocks> map =
-      scales_vectors ? MapLanes(call, 1, kWidth) : std::vector<LaneBlocks>();
-  const auto multiply_by_blocks = [&](const Matrix& matrix, Range rows) {
-    ScaleCursor cursor;
-    cursor.Start(call, matrix.entry, rows, {0, terms});
+  const std::vector<LaneBlocks> map = MapColumns(call);
+  const auto multiply_by_blocks = [&](const Matrix& matrix, ArrangedVectors<kParts>& x,
+                                      Range rows) {
     ArrangedVectors<kParts> scaled(call.Vectors(), terms, interleaves);
-    for (int64_t begin = rows.begin, end; begin < rows.end; begin = end) {
-      end = Min(rows.end, RoundUp(begin + 1, call.scales.block_rows));
-      const float* const scales = cursor.At(begin).scales;
-      scaled.Fill(matrix.x, [&](int64_t at, Floats x) {
-        return x * Pick(scales + map[at / kWidth].first, map[at / kWidth].places);
-      });
-      multiply(matrix, {scaled.At(0), scaled.stride}, {begin, end});
-    }
+    ColumnScales columns(call, matrix.entry, rows, {0, terms}, kParts * kWidth, map,
+                         interleaves ? TransposeEach<kWidth, kParts, float> : nullptr);
+    columns.ForEachRowOfBlocks([&](Range own_rows, RowScales own) {
+      scaled.FillScaled(x, own.scales);
+      multiply(matrix, {scaled.At(0), scaled.stride, own.zero_points}, own_rows);
+    });
   };
   workers.RunRanges(call.Matrices() * parts, MatrixBytes(call), [&](int64_t first, int64_t last) {
     ArrangedVectors<kParts> own(arranges && !is_shared ? call.Vectors() : 0, terms, interleaves);
@@ -273,11 +270,12 @@ bool ForAllRows(const Workers& workers, const GemvCall& call, bool shifts, bool 
       const int64_t begin = std::max<int64_t>(0, first - entry * parts) * task_rows;
       const int64_t end = Min(call.Outputs(), (last - entry * parts) * task_rows);
       const Matrix matrix(call, padded, entry, shifts);
+      own.Fill(matrix.x);
+      ArrangedVectors<kParts>& x = is_shared ? shared : own;
       if (scales_vectors) {
-        multiply_by_blocks(matrix, {begin, end});
+        multiply_by_blocks(matrix, x, {begin, end});
       } else if (arranges) {
-        own.Fill(matrix.x, unchanged);
-        multiply(matrix, {(is_shared ? shared : own).At(0), shared.stride}, {begin, end});
+        multiply(matrix, {x.At(0), x.stride}, {begin, end});
       } else {
         multiply(matrix, {matrix.x, terms}, {begin, end});
       }
@@ -289,7 +287,7 @@ bool ForAllRows(const Workers& workers, const GemvCall& call, bool shifts, bool 
 }  // namespace
 
 bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts) {
-  const bool scaled = call.scales.grid && !ScalesVectors(call);
+  const bool scaled = call.scales.grid && !HasTallBlocks(call);
   bool is_finite = true;
   WithMethod(call, shifts, scaled, [&]<typename Method>(const Method& method) {
     using Decode = Method::Decode;
