@@ -6,7 +6,8 @@
 
 namespace jaxops {
 
-inline constexpr int kMaxVectors = 16;
+// The most vectors that meet a matrix: in gemv's own kernels, and in the CPU's matrix product.
+inline constexpr int kMaxVectors = 16, kMaxGemmVectors = 1 << 24;
 
 // The last step of gemv for one vector: `result = alpha * product + beta * y`.
 struct Epilogue {

@@ -134,16 +134,15 @@ int64_t CheckStride(int64_t stride, const Array& whole) {
   return stride;
 }
 
-}  // namespace
-
-GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, In zero_point,
-                   In tensor_scale, Out result, Out partials, bool transpose,
-                   std::string_view scale_type, std::string_view code_type, int64_t block_rows,
-                   int64_t block_columns) {
+template <int kMostVectors>
+GemvCall CheckGemvUpTo(In a, In x, In y, In alpha, In beta, In scale, In index, In zero_point,
+                       In tensor_scale, Out result, Out partials, bool transpose,
+                       std::string_view scale_type, std::string_view code_type, int64_t block_rows,
+                       int64_t block_columns) {
   GemvCall call;
   call.transpose = transpose;
   const Array& whole = call.result = Checked("the result", *result).Present(2).Float();
-  Require(whole.Size(-2) <= kMaxVectors, "the result", "have at most 16 vectors");
+  Require(whole.Size(-2) <= kMostVectors, "the result", "have fewer vectors");
   const int batch_rank = call.BatchRank();
   const int64_t outputs = call.Outputs();
 
@@ -181,6 +180,11 @@ GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, In z
           "the partial sums", "be a stack of results");
   return call;
 }
+
+}  // namespace
+
+GemvCheck* const CheckGemv = CheckGemvUpTo<kMaxVectors>;
+GemvCheck* const CheckGemm = CheckGemvUpTo<kMaxGemmVectors>;
 
 NormCall CheckNorm(In x, In residual, In weight, In bias, Out y, Out scales, Out sum,
                    bool normalise, float eps, float weight_offset, int64_t stride,

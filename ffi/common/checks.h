@@ -14,10 +14,13 @@ using In = ffi::AnyBuffer;
 using Out = ffi::Result<ffi::AnyBuffer>;
 
 // An empty buffer stands for an absent operand. Each throws std::invalid_argument.
-GemvCall CheckGemv(In a, In x, In y, In alpha, In beta, In scale, In index, In zero_point,
-                   In tensor_scale, Out result, Out partials, bool transpose,
-                   std::string_view scale_type, std::string_view code_type, int64_t block_rows,
-                   int64_t block_columns);
+using GemvCheck = GemvCall(In a, In x, In y, In alpha, In beta, In scale, In index, In zero_point,
+                           In tensor_scale, Out result, Out partials, bool transpose,
+                           std::string_view scale_type, std::string_view code_type,
+                           int64_t block_rows, int64_t block_columns);
+// They take up to `kMaxVectors` and `kMaxGemmVectors` vectors.
+extern GemvCheck* const CheckGemv;
+extern GemvCheck* const CheckGemm;
 NormCall CheckNorm(In x, In residual, In weight, In bias, Out y, Out scales, Out sum,
                    bool normalise, float eps, float weight_offset, int64_t stride,
                    std::string_view code_type);

@@ -1,4 +1,5 @@
 // The constants that Python reads from a library, with `ffi_library.constant`.
+#include "common/calls.h"
 #include "common/cuda_tiling.h"
 #include "xla/ffi/api/c_api.h"
 
@@ -7,6 +8,7 @@
 
 JAXOPS_EXPORT(ffi_major, XLA_FFI_API_MAJOR);
 JAXOPS_EXPORT(ffi_minor, XLA_FFI_API_MINOR);
+JAXOPS_EXPORT(max_gemm_vectors, jaxops::kMaxGemmVectors);
 JAXOPS_EXPORT(cuda_max_terms_along_row, jaxops::kMaxTermsAlongRow);
 JAXOPS_EXPORT(cuda_max_terms_down_column, jaxops::kMaxTermsDownColumn);
 JAXOPS_EXPORT(cuda_block_vectors, jaxops::kBlockVectors);

@@ -6,6 +6,14 @@
 namespace jaxops {
 namespace {
 
+bool IsMatrixProduct(const GemvCall& call) {
+  // A dot product ends in a sum across lanes. For short rows, that costs more than transposing
+  // them.
+  const bool has_short_rows =
+      !call.transpose && call.Terms() <= 8 * (call.Vectors() + 1) && call.Outputs() >= 4 * kWidth;
+  return call.Vectors() > kMaxVectors || has_short_rows;
+}
+
 bool CanShift(const GemvCall& call) {
   const Array& grid = call.scales.grid;
   // With several vectors, scales by lane would go on the decoded values, which are too small.
@@ -57,8 +65,10 @@ bool Matrix::StoreResults(int vector, Range outputs, float* products) const {
 void Matrix::RedoOverflows(int vector, Range outputs, const float* products) const {
   const int64_t terms = call.Terms();
   // A NaN in the vector rightly spoils every output, so the slow sums would change nothing.
-  const float* const factors = x + vector * terms;
-  if (std::any_of(factors, factors + terms, [](float f) { return std::isnan(f); })) return;
+  const void* const factors = call.x.Row(call.result, entry * call.Vectors() + vector);
+  for (int64_t term = 0; term < terms; ++term) {
+    if (std::isnan(LoadElement(call.x.format, factors, term))) return;
+  }
   const Epilogue epilogue = call.EpilogueOf(entry, vector);
   for (int64_t output = outputs.begin; output < outputs.end; ++output) {
     if (call.MayHaveOverflowed(products[output - outputs.begin]))
@@ -67,6 +77,7 @@ void Matrix::RedoOverflows(int vector, Range outputs, const float* products) con
 }
 
 void Gemv(const Workers& workers, const GemvCall& given) {
+  if (IsMatrixProduct(given)) return Gemm(workers, given);
   const AsFloat32 x(given.x);
   GemvCall call = given;
   call.x = x.array;

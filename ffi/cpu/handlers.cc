@@ -18,7 +18,7 @@ using Pool = ffi::ThreadPool;
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_gemv, Handle(CheckGemv, OnPool<GemvCall, Gemv>),
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_gemv, Handle(CheckGemm, OnPool<GemvCall, Gemv>),
                               BindGemv<Pool>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_rms_norm, Handle(CheckNorm, OnPool<NormCall, Norm>),
                               BindNorm<Pool>());

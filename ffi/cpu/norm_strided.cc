@@ -10,20 +10,6 @@ namespace {
 // A column's sums stay in registers for this many positions.
 constexpr int64_t kUnroll = 4;
 
-using Doubles = Vector<double, kWidth / 2>;
-
-struct DoublePair {
-  Doubles low, high;
-
-  JAXOPS_INLINE void AddProduct(DoublePair a, DoublePair b) {
-    low += a.low * b.low, high += a.high * b.high;
-  }
-};
-
-JAXOPS_INLINE DoublePair ToDoubles(Floats value) {
-  return BitCast<DoublePair>(__builtin_convertvector(value, Vector<double>));
-}
-
 // For each column, `kCount` sums. `add(position, column, lanes, sums)` adds the terms of a vector.
 template <int kCount, typename Add>
 std::array<std::vector<double>, kCount> SumColumns(const RowChunks& chunks, int64_t width,

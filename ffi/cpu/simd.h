@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
 #include "common/element.h"
 
@@ -203,6 +204,64 @@ JAXOPS_INLINE Vector<float, 4> SumEachOfFour(const Floats* four) {
   else
     return (parts[0] + parts[2]) + (parts[1] + parts[3]);
 }
+
+using Doubles = Vector<double, kWidth / 2>;
+
+struct DoublePair {
+  Doubles low, high;
+
+  JAXOPS_INLINE void AddProduct(DoublePair a, DoublePair b) {
+    low += a.low * b.low, high += a.high * b.high;
+  }
+};
+
+JAXOPS_INLINE DoublePair ToDoubles(Floats value) {
+  return BitCast<DoublePair>(__builtin_convertvector(value, Vector<double>));
+}
+
+// In each group of `2 * kSize` lanes, the first or the second half of `a`, and then that of `b`.
+template <int kSize, int kHalf, int... kLanes>
+JAXOPS_INLINE Floats JoinHalves(Floats a, Floats b, std::integer_sequence<int, kLanes...>) {
+  return __builtin_shufflevector(
+      a, b, (kLanes & ~kSize) + kHalf * kSize + (kLanes & kSize ? kWidth : 0)...);
+}
+
+// Swaps the two off-diagonal blocks of each square, from the whole down to squares of two by two.
+template <int kSize = kWidth / 2>
+JAXOPS_INLINE void Transpose(Floats (&square)[kWidth]) {
+  constexpr auto kLanes = std::make_integer_sequence<int, kWidth>();
+#pragma GCC unroll 16
+  for (int row = 0; row < kWidth; ++row) {
+    if (row & kSize) continue;
+    const Floats upper = square[row], lower = square[row + kSize];
+    square[row] = JoinHalves<kSize, 0>(upper, lower, kLanes);
+    square[row + kSize] = JoinHalves<kSize, 1>(upper, lower, kLanes);
+  }
+  if constexpr (kSize > 1) Transpose<kSize / 2>(square);
+}
+
+// A lane of `Words` can hold a pair of bfloat16, with the first in its low half.
+#if defined(__AVX512F__)
+// Only AMD's cores are known to multiply pairs faster than floats.
+inline bool HasFastPairs() {
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+}
+
+// In assembly, so that the compiler may not use this feature anywhere else.
+JAXOPS_INLINE void AddPairProducts(Floats& sums, Words a, Words b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+}
+
+// Pairs each even element of two vectors with its neighbour. Bfloat16 must hold them exactly.
+JAXOPS_INLINE Words PairNeighbours(Floats first, Floats second) {
+  const Mask high_halves = LaneNumbers() * 0x40004 + 0x30001;
+  return (Words)_mm512_permutex2var_epi16((__m512i)first, (__m512i)high_halves, (__m512i)second);
+}
+#else
+inline bool HasFastPairs() { return false; }
+inline void AddPairProducts(Floats&, Words, Words) { __builtin_unreachable(); }
+inline Words PairNeighbours(Floats, Floats) { __builtin_unreachable(); }
+#endif
 
 template <Format format>
 JAXOPS_INLINE Floats LoadVector(const void* from) {

@@ -24,6 +24,8 @@ class Workers {
   Workers() = default;
   Workers(int64_t threads, Schedule schedule) : threads_(threads), schedule_(std::move(schedule)) {}
 
+  int64_t Threads() const { return threads_; }
+
   // Calls `visit(begin, end)` on ranges that cover `count` tasks, which touch about `bytes` in all.
   // The cuts depend on the threads. The caller works too and waits only for ranges under way, so a
   // busy pool cannot deadlock it.

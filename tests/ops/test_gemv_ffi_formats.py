@@ -47,10 +47,10 @@ def weights(kind, shape, block, tensor_scale=None):
     return Quantized(values, scale, block, zero_point=zero_point, tensor_scale=tensor_scale)
 
 
-def check_both_orders(a, counts, size=1.0):
+def check_both_orders(a, counts, size=1.0, dtype="float32"):
     """One program for all the products, because compiling takes most of the time."""
     cases = [(trans, count) for trans in "NT" for count in counts]
-    xs = [normal(1, (count, a.shape[trans == "N"]), scale=size) for trans, count in cases]
+    xs = [normal(1, (count, a.shape[trans == "N"]), dtype, scale=size) for trans, count in cases]
     program = jax.jit(
         lambda a, xs: [gemv(a, x, trans=t) for (t, _), x in zip(cases, xs, strict=True)]
     )
@@ -73,8 +73,11 @@ def test_every_code_is_exact_in_every_place(dtype, has_zero_points, width):
     scale = np.ones((256, 256 // width), "float32")
     a = Quantized(from_codes(rows + columns, dtype), scale, (1, width), zero_point=zero_point)
     identity = np.eye(256, dtype="float32")
-    np.testing.assert_array_equal(gemv(a, identity), oracle.exact(a).T)
-    np.testing.assert_array_equal(gemv(a, identity, trans="T"), oracle.exact(a))
+    for trans, expected in (("N", oracle.exact(a).T), ("T", oracle.exact(a))):
+        product = functools.partial(gemv, a, trans=trans)
+        in_passes = jax.lax.map(product, identity.reshape(16, 16, 256)).reshape(256, 256)
+        for result in (in_passes, product(identity), product(identity.astype("bfloat16"))):
+            np.testing.assert_array_equal(result, expected)
 
 
 @pytest.mark.parametrize("scale_dtype", ["float8_e8m0fnu", "float8_e4m3fn"])
@@ -98,6 +101,8 @@ def test_every_scale_of_one_byte(scale_dtype):
         ((35, 304), (5, 100), [1, 3]),
         ((401, 72), (64, 1), [1]),
         ((401, 136), (33, 7), [2]),
+        ((50, 584), (16, 1), [1, 15]),
+        ((40, 4360), (17, 3), [1]),
         ((7, 1000), (2, 300), [1]),
     ],
     ids=str,

@@ -13,9 +13,10 @@ from jaxops._core.dtypes import FP8S, KERNEL_FLOATS
 from jaxops._core.ffi_kernel import ffi_kernel, handler_scale
 from jaxops._core.ffi_library import call_handler, constant
 from jaxops._core.formats import FORMATS
-from jaxops._core.shapes import ceil_div, is_static
+from jaxops._core.shapes import ceil_div, is_at_most, is_static
 from jaxops._ops.gemv import batches
-from jaxops._ops.gemv.signature import Operands, Options
+from jaxops._ops.gemv.prefill import rounds_weights
+from jaxops._ops.gemv.signature import MOST_VECTORS, Operands, Options
 
 
 def _cuda_splits(terms: int, result_shape: tuple[int, ...], transpose: bool) -> int:
@@ -49,8 +50,23 @@ def _call(platform: str, flat: Operands, options: Options) -> jax.Array:
     )[0]
 
 
+def _most_vectors(operands: Operands, platform: str) -> int:
+    vectors = batches.vector_count(operands)
+    # A symbolic number of vectors is padded to whole passes, so those must be short.
+    if platform == "cpu" and is_static((vectors,)) and vectors > MOST_VECTORS:
+        return constant("max_gemm_vectors")
+    return MOST_VECTORS
+
+
 def _run(operands: Operands, options: Options, platform: str) -> list[jax.Array]:
-    return batches.run_flat(functools.partial(_call, platform), operands, options)
+    # The CPU's matrix product fills its lanes with outputs, and its dot products with terms.
+    has_few_outputs = not options.transpose and operands.a.shape[-2] <= 32 < operands.x.shape[-1]
+    most_vectors = MOST_VECTORS if has_few_outputs else _most_vectors(operands, platform)
+    return batches.run_flat(functools.partial(_call, platform), operands, options, most_vectors)
+
+
+def _refusal(operands: Operands, options: Options, platform: str) -> str | None:
+    return batches.refusal(operands, options, _most_vectors(operands, platform))
 
 
 def _is_fp8(operands: Operands, options: Options) -> bool:
@@ -59,6 +75,11 @@ def _is_fp8(operands: Operands, options: Options) -> bool:
 
 def _drawback(operands: Operands, options: Options, platform: str) -> str | None:
     vectors = batches.vector_count(operands)
+    is_half = (options.rounded_to or options.out_dtype).itemsize < 4
+    if is_half and not options.is_narrow(operands.a) and not is_at_most(vectors, MOST_VECTORS):
+        return f"XLA is faster for {vectors} vectors, where it may pick the order of its sums"
+    if platform == "cpu" and operands.x.dtype == jnp.bfloat16 and rounds_weights(operands, options):
+        return "XLA's matrix product is faster where it may round the weights"
     # XLA's conversion from fp8 costs more than short rows do.
     if not is_static(operands.a.shape) or options.indexed or _is_fp8(operands, options):
         return None
@@ -75,7 +96,7 @@ def _drawback(operands: Operands, options: Options, platform: str) -> str | None
 
 kernel = ffi_kernel(
     _run,
-    lambda operands, options, _: batches.refusal(operands, options),
+    _refusal,
     _drawback,
     on_cuda=_is_fp8,
     dtypes=(*KERNEL_FLOATS, *FORMATS),

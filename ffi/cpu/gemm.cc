@@ -1,0 +1,237 @@
+// gemv with many vectors: each panel of decoded weights meets all of them, a few at a time.
+#include <atomic>
+
+#include "cpu/gemm_panel.h"
+
+namespace jaxops {
+namespace {
+
+// A tile's sums stay in registers, and are enough to hide the latency of a multiply-add.
+constexpr int kTileVectors = kWidth == 16 ? 8 : 6;
+// More vectors would push their totals out of the second-level cache. With fewer, decoding the
+// weights again would take much of the time.
+constexpr int kMostTaskVectors = 512, kFewestTaskVectors = 48;
+
+// A panel's terms of one vector, as float32 or as pairs of bfloat16. The padding puts the vectors
+// into different sets of the cache.
+using PanelVector = float[kPanelTerms + kWidth];
+using Totals = double[kPanelOutputs];
+
+// Fetches pieces of rows into the second-level cache, a few at a time between products. The
+// hardware would not, because they are short and far apart.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  Prefetcher(Pieces pieces, int64_t steps)
+      : left_(pieces), each_step_(CeilDiv(pieces.count, steps)) {}
+
+  JAXOPS_INLINE void Step() {
+    for (int64_t n = Min(each_step_, left_.count); n > 0;
+         --n, --left_.count, left_.first += left_.stride) {
+      for (int64_t at = 0; at < left_.bytes; at += 64) __builtin_prefetch(left_.first + at, 0, 2);
+    }
+  }
+
+ private:
+  Pieces left_ = {};
+  int64_t each_step_ = 0;
+};
+
+// A few vectors, which meet all strips of a panel.
+struct Tile {
+  const PanelVector* x;
+  // One for each vector. The first panel of a sum sets them, and the others add to them.
+  Totals* totals;
+  bool is_first;
+  int depth, strips;
+  Prefetcher next_vectors, next_weights;
+};
+
+template <bool kPairs, bool kScalesChunks, int kVectors>
+void MultiplyTile(const Packing& packing, const WeightPanel& panel, Tile& tile) {
+  const int64_t stride = packing.strip_stride, chunk_depth = packing.Depth(packing.chunk_terms);
+  const int64_t depth = tile.depth;
+  const PanelVector* const x = tile.x;
+  Totals* const totals = tile.totals;
+  const bool is_first = tile.is_first;
+  const auto for_each_sum = [](auto visit) JAXOPS_INLINE_LAMBDA {
+#pragma GCC unroll 16
+    for (int at = 0; at < kVectors * kTileStrips; ++at) visit(at / kTileStrips, at % kTileStrips);
+  };
+  for (int first = 0; first < tile.strips; first += kTileStrips) {
+    const Floats* const weights = panel.Strip(first);
+    Floats chains[kVectors][kTileStrips] = {};
+    for (int64_t at = 0, chunk = 0; at < depth; ++chunk) {
+      tile.next_vectors.Step(), tile.next_weights.Step();
+      Floats sums[kVectors][kTileStrips] = {};
+      const int64_t end = Min(depth, at + chunk_depth);
+      do {
+        for_each_sum([&](int v, int strip) JAXOPS_INLINE_LAMBDA {
+          const Floats factors = weights[strip * stride + at];
+          if constexpr (kPairs)
+            AddPairProducts(sums[v][strip], (Words)factors, Words() + Read<uint32_t>(&x[v][at]));
+          else
+            sums[v][strip] += factors * x[v][at];
+        });
+      } while (++at < end);
+      for_each_sum([&](int v, int strip) JAXOPS_INLINE_LAMBDA {
+        const Floats sum = sums[v][strip];
+        chains[v][strip] += kScalesChunks ? sum * panel.scales[chunk][first + strip] : sum;
+      });
+      // Otherwise the compiler gives registers to chains, and keeps some sums in memory.
+      asm volatile("" : "+m"(chains));
+    }
+    for_each_sum([&](int v, int strip) JAXOPS_INLINE_LAMBDA {
+      double* const to = totals[v] + (first + strip) * kWidth;
+      DoublePair sum = ToDoubles(chains[v][strip]);
+      if (!is_first) sum.low += Read<Doubles>(to), sum.high += Read<Doubles>(to + kWidth / 2);
+      Write(to, sum.low), Write(to + kWidth / 2, sum.high);
+    });
+  }
+}
+
+template <int kVectors = kTileVectors>
+auto TileKernel(const Packing& packing, int vectors) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return TileKernel<kVectors - 1>(packing, vectors);
+  }
+  if constexpr (kWidth == 16) {
+    if (packing.scales_go_on == ScalesGoOn::kChunks) return &MultiplyTile<true, true, kVectors>;
+    if (packing.pairs) return &MultiplyTile<true, false, kVectors>;
+  }
+  return &MultiplyTile<false, false, kVectors>;
+}
+
+// One thread's buffers, and its loops over a range of outputs and vectors.
+class Multiplier {
+ public:
+  Multiplier(const GemvCall& call, const Packing& packing, int most_vectors)
+      : call_(call),
+        packing_(packing),
+        keeps_totals_(call.Terms() > kPanelTerms),
+        panel_(packing),
+        totals_(new Totals[keeps_totals_ ? most_vectors : kTileVectors]) {}
+
+  // Returns false if it gave up on factors that are too small for pairs.
+  bool Run(const Matrix& matrix, Range outputs, Range vectors) {
+    const int64_t length = call_.Terms(), tiles = CeilDiv(vectors.Size(), kTileVectors);
+    const auto terms_from = [&](int64_t first) {
+      return Range{first, Min(length, first + kPanelTerms)};
+    };
+    // Tiles are equal, because one of few vectors waits for its own sums.
+    const int64_t tile_size = vectors.Size() / tiles, larger_tiles = vectors.Size() % tiles;
+    const int strips = CeilDiv(outputs.Size(), kWidth);
+    for (int64_t term = 0; term < length; term += kPanelTerms) {
+      const Range terms = terms_from(term);
+      const bool is_last = terms.end == length;
+      panel_.Fill(matrix, outputs, terms, tiny_);
+      const int64_t steps =
+          CeilDiv(strips, kTileStrips) * CeilDiv(terms.Size(), packing_.chunk_terms);
+      const Range next_terms = terms_from(is_last ? 0 : terms.end);
+      const Range next_outputs =
+          is_last ? Range{outputs.end, Min(call_.Outputs(), outputs.end + kPanelOutputs)} : outputs;
+      Tile tile{x_,
+                nullptr,
+                term == 0,
+                static_cast<int>(packing_.Depth(terms.Size())),
+                strips,
+                {},
+                {CodesOfPanel(matrix, next_outputs, next_terms), tiles * steps}};
+      for (int64_t number = 0, first = vectors.begin; number < tiles; ++number) {
+        const int count = tile_size + (number < larger_tiles);
+        Pieces own = PiecesOfVectors(matrix, {first, first + count}, terms);
+        for (int v = 0; v < count; ++v)
+          CopyVector(matrix, own.first + v * own.stride, terms, x_[v]);
+        tile.totals = &totals_[keeps_totals_ ? first - vectors.begin : 0];
+        const int64_t next = number + 1 < tiles ? first + count : vectors.begin;
+        tile.next_vectors = {PiecesOfVectors(matrix, {next, next + kTileVectors},
+                                             number + 1 < tiles ? terms : next_terms),
+                             steps};
+        TileKernel(packing_, count)(packing_, panel_, tile);
+        for (int v = 0; v < count && is_last; ++v)
+          Store(matrix, first + v, outputs, tile.totals[v]);
+        first += count;
+      }
+      if (packing_.pairs && tiny_.Found()) return false;
+    }
+    return true;
+  }
+
+ private:
+  Pieces PiecesOfVectors(const Matrix& matrix, Range vectors, Range terms) const {
+    const int64_t size = SizeOf(call_.x.format), stride = call_.Terms() * size;
+    return {reinterpret_cast<const char*>(matrix.x) + vectors.begin * stride + terms.begin * size,
+            terms.Size() * size, stride, vectors.Size()};
+  }
+
+  void CopyVector(const Matrix& matrix, const char* from, Range terms, float* to) {
+    const int64_t count = terms.Size();
+    if (packing_.pairs) {
+      TinyFactors tiny = tiny_;
+      const auto copy = [&](int64_t at, Words pairs) {
+        tiny.Look(pairs), Write(to + at / 2, pairs);
+      };
+      int64_t at = 0;
+      for (; at + 2 * kWidth <= count; at += 2 * kWidth) copy(at, Read<Words>(from + 2 * at));
+      if (at < count) copy(at, ReadFirst(from + 2 * at, 2 * (count - at)));
+      tiny_ = tiny;
+      return;
+    }
+    WithSharedFormat({&call_.x}, [&](auto tag) {
+      const RowView<tag.value> row{const_cast<char*>(from), call_.x.format};
+      ForEachVector(0, count, [=](int64_t at, auto lanes) { Write(to + at, row.Load(at, lanes)); });
+    });
+    if (!HasTensorScaleForEachTerm(call_)) return;
+    for (int64_t at = 0; at < count; ++at) to[at] *= matrix.TensorScale(terms.begin + at);
+  }
+
+  void Store(const Matrix& matrix, int vector, Range outputs, const double* totals) const {
+    alignas(64) float products[kPanelOutputs];
+    std::transform(totals, totals + RoundUp(outputs.Size(), kWidth), panel_.output_scales, products,
+                   std::multiplies<>());
+    matrix.StoreResults(vector, outputs, products);
+  }
+
+  const GemvCall& call_;
+  const Packing& packing_;
+  const bool keeps_totals_;
+  WeightPanel panel_;
+  std::unique_ptr<Totals[]> totals_;
+  TinyFactors tiny_;
+  alignas(64) PanelVector x_[kTileVectors];
+};
+
+// Each sum has the same order in any task, so the tasks may depend on the number of threads.
+bool Multiply(const Workers& workers, const GemvCall& call, const Packing& packing) {
+  constexpr int64_t kTileOutputs = kTileStrips * kWidth;
+  const int64_t vectors = call.Vectors(), tiles = CeilDiv(call.Outputs(), kTileOutputs);
+  const int64_t to_fill_threads = CeilDiv(2 * workers.Threads(), call.Matrices() * tiles);
+  const int64_t groups = std::max(CeilDiv(vectors, kMostTaskVectors),
+                                  Min(to_fill_threads, vectors / kFewestTaskVectors));
+  const PaddedRows padded(call, 2 * kWidth);
+  std::atomic<bool> gave_up = false;
+  const auto run_tasks = [&](int64_t task, int64_t end) {
+    Multiplier multiplier(call, packing, CeilDiv(vectors, groups));
+    while (task < end && !gave_up) {
+      const int64_t tile = task % tiles, group = task / tiles % groups;
+      const int64_t count = std::min({end - task, tiles - tile, kPanelOutputs / kTileOutputs});
+      const Range outputs{tile * kTileOutputs, Min(call.Outputs(), (tile + count) * kTileOutputs)};
+      const Matrix matrix(call, padded, task / tiles / groups, false);
+      if (!multiplier.Run(matrix, outputs,
+                          {group * vectors / groups, (group + 1) * vectors / groups}))
+        gave_up = true;
+      task += count;
+    }
+  };
+  workers.RunRanges(call.Matrices() * groups * tiles, MatrixBytes(call), run_tasks);
+  return !gave_up;
+}
+
+}  // namespace
+
+void Gemm(const Workers& workers, const GemvCall& call) {
+  if (MultipliesPairs(call) && Multiply(workers, call, Packing(call, true))) return;
+  Multiply(workers, call, Packing(call, false));
+}
+
+}  // namespace jaxops
