@@ -2,9 +2,11 @@
 
 Unlike TMA, it exists since Ampere, takes rows that are aligned to only four bytes, and can pad
 them. On an H100 the two were equally fast.
+
+An `evict_first` hint would gain up to 2%, but ptxas 13.0 turns some such copies into illegal
+instructions.
 """
 
-import enum
 import math
 from collections.abc import Sequence
 
@@ -30,8 +32,7 @@ _ADDRESSES = """
     .reg .pred wanted, own, outside;
     .reg .u32 thread, row, column, target;
     .reg .s32 rows_left, bytes_left;
-    .reg .u64 first, source, read_once;
-    createpolicy.fractional.L2::evict_first.b64 read_once;
+    .reg .u64 first, source;
     setp.ne.u32 wanted, $2, 0;
     mov.u32 thread, %tid.x;
     shr.u32 row, thread, {row_shift};
@@ -41,20 +42,13 @@ _ADDRESSES = """
     mul.lo.u32 target, target, {chunk_bytes};
     mad.lo.u32 target, row, {buffer_pitch}, target;
     add.u32 target, target, $1;
-    cvt.u64.u32 first, row;
-    mul.lo.u64 first, first, {source_pitch};
-    mad.wide.u32 first, column, {chunk_bytes}, first;
-    add.u64 first, first, $0;
+    mul.lo.u32 column, column, {chunk_bytes};
+    mad.wide.u32 first, row, {source_pitch}, $0;
+    cvt.u64.u32 source, column;
+    add.u64 first, first, source;
     sub.s32 rows_left, $3, row;
-    mad.lo.s32 bytes_left, column, -{chunk_bytes}, $4;
+    sub.s32 bytes_left, $4, column;
 """
-
-
-class Caching(enum.Enum):
-    READ_ONCE = enum.auto()
-    """It is the first to leave the L2 cache."""
-    L2 = enum.auto()
-    L1 = enum.auto()
 
 
 def start_copy(
@@ -62,9 +56,9 @@ def start_copy(
     windows: Sequence[Window],
     buffer: jax.Ref,
     chunk_bytes: int,
-    caching: Caching,
     *,
     is_wanted: bool | jax.Array,
+    uses_l1: bool = False,
     ragged_axis: int | None = None,
     swizzles: bool = False,
 ) -> None:
@@ -98,8 +92,7 @@ def start_copy(
         source_pitch=source_pitch,
     )
     # Only whole vectors can bypass the L1 cache.
-    level = "ca" if caching is Caching.L1 or chunk_bytes < VECTOR_BYTES else "cg"
-    hint, policy = (".L2::cache_hint", ", read_once") if caching is Caching.READ_ONCE else ("", "")
+    level = "ca" if uses_l1 or chunk_bytes < VECTOR_BYTES else "cg"
     zeroes = "" if ragged_axis is None else ", outside"
     for row in range(0, rows.size, THREADS // row_threads):
         threads = (rows.size - row) * row_threads
@@ -110,8 +103,8 @@ def start_copy(
             code += f"""
                 setp.le.s32 outside, {left}, {needed};
                 add.u64 source, first, {row * source_pitch + byte};
-                @own cp.async.{level}.shared.global{hint}
-                    [target + {row * buffer_pitch + byte}], [source], {chunk_bytes}{zeroes}{policy};
+                @own cp.async.{level}.shared.global
+                    [target + {row * buffer_pitch + byte}], [source], {chunk_bytes}{zeroes};
             """
     rows_left, columns_left = (
         extent - start for extent, start in zip(source.shape, starts, strict=True)

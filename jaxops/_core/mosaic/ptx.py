@@ -93,7 +93,7 @@ def opaque_zero() -> jax.Array | int:
     return 0 if target_chip().interpreted else evaluate_ptx("mov.u32 $0, %ctaid.z;")
 
 
-def rolled_loop[T](count: int | jax.Array, body: Callable[[jax.Array, T], T], first: T) -> T:
+def rolled_loop[T](count: int, body: Callable[[jax.Array, T], T], first: T) -> T:
     """A `fori_loop` that is never unrolled, which would take registers for all its trips."""
 
     def trip(number: jax.Array, carry: T) -> T:

@@ -155,7 +155,7 @@ def plan_split_k(
     step_terms: int,
     tile_registers: int,
     scratch_bytes: int = 0,
-    steps_in_flight: int = 1,
+    stages: int = 0,
 ) -> SplitK:
     """Picks the cluster size and the splits by a model of waves of blocks.
 
@@ -168,7 +168,11 @@ def plan_split_k(
     step_bytes = problem.bytes_of(tile_outputs * step_terms)
     # Large steps take longer, and so do those made of two-byte loads.
     step_latency = _STEP_MICROSECONDS * max(1, step_bytes / _STEP_BYTES)
-    step_latency *= (2 if problem.row_bytes % 4 else 1) / steps_in_flight
+    step_latency *= 2 if problem.row_bytes % 4 else 1
+    # A pipeline hides some of that, but each wave must fill it and drain it.
+    filling, step_latency = (
+        (2 * step_latency, step_latency / (stages - 1)) if stages else (0, step_latency)
+    )
 
     def shared_memory_bytes(cluster_size: int) -> int:
         sums = (problem.vectors, tile_outputs)
@@ -186,7 +190,7 @@ def plan_split_k(
             waiting = ceil_div(steps, each.workers) * step_latency
             exchange = _CLUSTER_MICROSECONDS if each.cluster_size > 1 else 0
             # The two limits overlap, but not fully when they are close.
-            return (streaming**3 + waiting**3) ** (1 / 3) + exchange
+            return (streaming**3 + waiting**3) ** (1 / 3) + exchange + filling
 
         resident = most_resident(each.cluster_size)
         waves, rest = divmod(tiles * each.splits, resident)

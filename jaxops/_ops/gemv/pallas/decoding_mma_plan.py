@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxops._core.chip import Chip
 from jaxops._core.mosaic.occupancy import blocks_per_multiprocessor
-from jaxops._core.mosaic.plans import LaunchConfig
+from jaxops._core.mosaic.plans import ALLOCATION_BYTES, LaunchConfig
 from jaxops._core.mosaic.split_k import MOST_STEPS, OTHER_REGISTERS, SplitK, plan_split_k
 from jaxops._core.mosaic.tensor_core import (
     GROUPS,
@@ -17,7 +17,7 @@ from jaxops._core.mosaic.tensor_core import (
     TensorCoreTile,
 )
 from jaxops._core.mosaic.threads import VECTOR_BYTES, WARPS, widest_vector
-from jaxops._core.shapes import floor_power_of_two
+from jaxops._core.shapes import floor_power_of_two, round_up
 from jaxops._ops.gemv.pallas import mma
 from jaxops._ops.gemv.pallas.mainloop import Scaling, Schedule
 from jaxops._ops.gemv.pallas.mma import MmaMainloop
@@ -39,6 +39,8 @@ _ROW_STEP = 512
 _MANY_STEPS = 12
 _COLUMN_STEP = 128
 _MOST_STAGES = 3
+# Among more waves than this, the last one hardly counts.
+_MANY_WAVES = 4
 
 
 def plan_decoding_mma(problem: Problem, chip: Chip, vector_lanes: int) -> Schedule | None:
@@ -60,7 +62,12 @@ def plan_decoding_mma(problem: Problem, chip: Chip, vector_lanes: int) -> Schedu
     if tiling.mainloop.stages and tiling.has_thin_last_wave and can_grow:
         taller = _tiling(problem, chip, fragments, 2 * outputs)
         tiling = tiling if taller.has_thin_last_wave else taller
-    return Schedule(tiling.mainloop, tiling.outputs, _split_k(tiling))
+    mainloop, outputs, step_terms = tiling.mainloop, tiling.outputs, tiling.step_terms
+    is_spread = tiling.blocks >= _FEWEST_BLOCKS_PER_MULTIPROCESSOR
+    if mainloop.stages and is_spread and tiling.steps <= MOST_STEPS:
+        return Schedule(_with_even_waves(tiling).mainloop, outputs, SplitK(step_terms))
+    resources = tiling.tile_registers, tiling.scratch_bytes, mainloop.stages
+    return Schedule(mainloop, outputs, plan_split_k(problem, chip, outputs, step_terms, *resources))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,18 +138,17 @@ def _tiling(problem: Problem, chip: Chip, fragments: TensorCoreTile, outputs: in
     return deeper if is_starved and deeper.resident_blocks >= tiling.blocks else tiling
 
 
-def _split_k(tiling: _Tiling) -> SplitK:
-    stages, is_spread = tiling.mainloop.stages, tiling.blocks >= _FEWEST_BLOCKS_PER_MULTIPROCESSOR
-    if stages and is_spread and not tiling.has_thin_last_wave and tiling.steps <= MOST_STEPS:
-        return SplitK(tiling.step_terms)
-    return plan_split_k(
-        tiling.problem,
-        tiling.chip,
-        tiling.outputs,
-        tiling.step_terms,
-        tiling.tile_registers,
-        tiling.scratch_bytes,
-        steps_in_flight=max(1, stages - 1),
+def _with_even_waves(tiling: _Tiling) -> _Tiling:
+    """Fewer resident blocks can fill the last wave better. Spare shared memory holds them to that."""
+    most = tiling.resident_blocks
+    if not (tiling.mainloop.stages and 1 < tiling.blocks / most < _MANY_WAVES):
+        return tiling
+    counts = range(most, max(2, most * 2 // 3 - 1), -1)
+    count = min(counts, key=lambda each: each * math.ceil(tiling.blocks / each), default=most)
+    too_much = tiling.chip.shared_memory_bytes // (count + 1) - tiling.scratch_bytes
+    spare = max(0, round_up(too_much + 1, ALLOCATION_BYTES))
+    return dataclasses.replace(
+        tiling, mainloop=dataclasses.replace(tiling.mainloop, spare_bytes=spare)
     )
 
 
@@ -180,7 +186,9 @@ def _tile_rows(problem: Problem, chip: Chip, fragments: TensorCoreTile) -> int:
     elif problem.a_dtype == jnp.float4_e2m1fn:
         # Its decoding takes half as long again as that of integers.
         wanted //= 2
-    most = _MOST_OUTPUTS if Pipeline.can_stream(problem) else 2 * _FEWEST_OUTPUTS
+    # Taller tiles of wide values, or in registers, would need short steps.
+    is_compact = problem.is_narrow and Pipeline.can_stream(problem)
+    most = _MOST_OUTPUTS if is_compact else 2 * _FEWEST_OUTPUTS
     rows = min(most, wanted, int(filling), problem.outputs)
     return max(_FEWEST_OUTPUTS, floor_power_of_two(rows))
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core.chip import Chip, Instructions
-from jaxops._core.mosaic.async_copy import SWIZZLE_ROWS, Caching
+from jaxops._core.mosaic.async_copy import SWIZZLE_ROWS
 from jaxops._core.mosaic.layout import Layout
 from jaxops._core.mosaic.plans import require
 from jaxops._core.mosaic.scales import ScaleAxis
@@ -49,7 +49,7 @@ class DecodingWgmmaMainloop:
     chain_terms: int
     """The terms that share an accumulator, and so a scale."""
     scaling: Scaling = Scaling.VALUES
-    vector_caching: Caching = Caching.L2
+    caches_vectors: bool = False
 
     @property
     def result_layout(self) -> Layout:
@@ -88,7 +88,13 @@ class DecodingWgmmaMainloop:
 
     def _pipeline(self, problem: Problem, tile_outputs: int, step_terms: int) -> Pipeline:
         return Pipeline(
-            problem, self.stages, tile_outputs, step_terms, VECTOR_BYTES, True, self.vector_caching
+            problem,
+            self.stages,
+            tile_outputs,
+            step_terms,
+            VECTOR_BYTES,
+            feeds_wgmma=True,
+            caches_vectors=self.caches_vectors,
         )
 
     def _step(self, tile: Tile, terms: Window) -> jax.Array:

@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 from jaxops._core.chip import Chip
-from jaxops._core.mosaic.async_copy import Caching
 from jaxops._core.mosaic.occupancy import blocks_per_multiprocessor
 from jaxops._core.mosaic.plans import LaunchConfig
 from jaxops._core.mosaic.split_k import MOST_STEPS, SplitK
@@ -37,8 +36,7 @@ def plan_decoding_wgmma(problem: Problem, chip: Chip) -> Schedule | None:
     # Then the L2 cache limits it, and the resident blocks should share their copies of the vectors.
     # That took fp8 from 48 to 44 us, but int4 from 36 to 43.
     is_bound_by_l2 = 2 * problem.vectors > MOST_WGMMA_VECTORS and problem.per_word == 1
-    caching = Caching.L1 if is_bound_by_l2 else Caching.L2
-    mainloop = DecodingWgmmaMainloop(problem.transposed, 2, chain_terms, scaling, caching)
+    mainloop = DecodingWgmmaMainloop(problem.transposed, 2, chain_terms, scaling, is_bound_by_l2)
 
     def fits(stages: int, step_terms: int) -> bool:
         staged = dataclasses.replace(mainloop, stages=stages)

@@ -33,6 +33,7 @@ class MmaMainloop:
     scaling: Scaling = Scaling.VALUES
     stages: int = 0
     """Those of its pipeline. With none, it loads from global memory straight into registers."""
+    spare_bytes: int = 0
 
     @property
     def result_layout(self) -> Layout:
@@ -90,8 +91,9 @@ class MmaMainloop:
     def _pipeline(self, problem: Problem, tile_outputs: int, step_terms: int) -> Pipeline:
         # The rows that a warp reads at once then follow each other in the banks.
         along_rows = 0 if problem.transposed else problem.bytes_of(self.term_span // WARPS)
+        padding = max(VECTOR_BYTES, along_rows)
         return Pipeline(
-            problem, self.stages, tile_outputs, step_terms, max(VECTOR_BYTES, along_rows)
+            problem, self.stages, tile_outputs, step_terms, padding, spare_bytes=self.spare_bytes
         )
 
     @property

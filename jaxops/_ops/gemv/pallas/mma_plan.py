@@ -35,8 +35,9 @@ def plan_mma(problem: Problem, chip: Chip) -> Schedule | None:
     if problem.vectors <= _most_vectors_for_fma(problem):
         return None
     lanes = min(GROUPS, floor_power_of_two(problem.vectors))
-    # The vectors then pass through shared memory, and not through the L1 cache for every tile.
-    streams = problem.is_large(chip) and Pipeline.can_stream(problem) and not problem.transposed
+    # Through the L1 cache, so many vectors would cost more than the matrix does.
+    streams = problem.vectors > GROUPS and problem.is_large(chip) and Pipeline.can_stream(problem)
+    streams &= not problem.transposed
     if problem.is_narrow or not problem.has_exact_products or streams:
         return plan_decoding_mma(problem, chip, lanes)
     tiling = _down_columns if problem.transposed else _along_rows
@@ -49,8 +50,9 @@ def plan_mma(problem: Problem, chip: Chip) -> Schedule | None:
 
 def _most_vectors_for_fma(problem: Problem) -> int:
     if problem.is_narrow:
-        # Decoding four-bit values two at a time pays even for one vector.
-        return 0 if problem.per_word > 1 and problem.has_exact_products else 1
+        # Along rows, decoding four-bit values two at a time pays even for one vector.
+        decodes_pairs = problem.per_word > 1 and problem.has_exact_products
+        return 0 if decodes_pairs and not problem.transposed else 1
     has_odd_rows = not problem.transposed and problem.terms % 2
     is_awkward = has_odd_rows or not problem.has_exact_products
     return _MOST_FMA_VECTORS_ON_AWKWARD_MATRICES if is_awkward else 1

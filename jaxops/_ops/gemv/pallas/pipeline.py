@@ -23,10 +23,9 @@ from jaxops._core.mosaic.async_copy import (
     NARROWEST_COPY_BYTES,
     SWIZZLE_BYTES,
     SWIZZLE_ROWS,
-    Caching,
 )
 from jaxops._core.mosaic.plans import ALLOCATION_BYTES, require
-from jaxops._core.mosaic.ptx import rolled_loop, sync_block
+from jaxops._core.mosaic.ptx import sync_block
 from jaxops._core.mosaic.split_k import Steps
 from jaxops._core.mosaic.threads import VECTOR_BYTES
 from jaxops._core.mosaic.tiling import Index, Window, pieces
@@ -58,7 +57,10 @@ class Pipeline:
     """After each row, so that the rows which a warp reads at once lie in different banks."""
     feeds_wgmma: bool = False
     """Then the vectors lie in swizzled panels, as `[panel, vector, term]`."""
-    vector_caching: Caching = Caching.L1
+    spare_bytes: int = 0
+    """Unused shared memory, with which a plan limits the resident blocks."""
+    caches_vectors: bool = True
+    """In the L1 cache, for the other resident blocks."""
 
     @staticmethod
     def can_stream(problem: Problem) -> bool:
@@ -72,7 +74,8 @@ class Pipeline:
     @property
     def shared_memory_bytes(self) -> int:
         sizes = (math.prod(each.shape) * each.dtype.itemsize for each in self._buffers.values())
-        return sum(round_up(self.stages * size, ALLOCATION_BYTES) for size in sizes)
+        rings = sum(round_up(self.stages * size, ALLOCATION_BYTES) for size in sizes)
+        return rings + self.spare_bytes
 
     def add_up(
         self, tile: Tile, steps: Steps, step: Callable[[Tile, Window], jax.Array], zeros: jax.Array
@@ -97,7 +100,7 @@ class Pipeline:
                 return sums + step(staged, Window(0, steps.size))
 
             lax.fori_loop(0, self.stages - 1, fetch, None)
-            sums = rolled_loop(steps.total_count, add_step, zeros)
+            sums = lax.fori_loop(0, steps.total_count, add_step, zeros)
             # The ring's memory may be used again.
             sync_block()
             return sums
@@ -106,6 +109,8 @@ class Pipeline:
             name: plgpu.SMEM((self.stages, *each.shape), each.dtype)
             for name, each in self._buffers.items()
         }
+        if self.spare_bytes:
+            rings["spare"] = plgpu.SMEM((self.stages, self.spare_bytes // self.stages), jnp.uint8)
         return pl.run_scoped(stream, rings)
 
     @functools.cached_property
@@ -150,8 +155,8 @@ class Pipeline:
                 windows,
                 target,
                 self._buffers[name].chunk_bytes,
-                self.vector_caching if name == "x" else Caching.READ_ONCE,
                 is_wanted=is_wanted,
+                uses_l1=name == "x" and self.caches_vectors,
                 ragged_axis=term_axis if self._is_ragged else None,
                 swizzles=name == "x" and self.feeds_wgmma,
             )
