@@ -44,6 +44,7 @@ def matrix(outputs, terms, trans):
         (jaxops.Int4(), "N", 2048, Scaling.SUMS),
         # These scales and zero points are not aligned for copies, and the last step is short.
         (jaxops.Int4(), "N", 1152, Scaling.SUMS),
+        (jaxops.Int4(), "T", 264, Scaling.VECTORS),
         (jaxops.Nvfp4(), "N", 1088, Scaling.VALUES),
         (jaxops.Int8("column"), "N", 1100, Scaling.VECTORS),
         (jaxops.Int8((3, 5), symmetric=False), "N", 1100, Scaling.VALUES),
@@ -54,8 +55,9 @@ def matrix(outputs, terms, trans):
     ids=str,
 )
 def test_every_scaling_through_the_pipeline(check, recipe, trans, terms, scaling):
+    outputs = 512 if recipe.block == (1, 128) and trans == "T" else 136
     plan = check(
-        quantize(matrix(136, terms, trans), recipe), normal(1, (3, terms), "bfloat16"), trans
+        quantize(matrix(outputs, terms, trans), recipe), normal(1, (3, terms), "bfloat16"), trans
     )
     assert plan.mainloop.stages
     assert plan.mainloop.scaling is scaling
@@ -66,9 +68,10 @@ def test_every_scaling_through_the_pipeline(check, recipe, trans, terms, scaling
     "size", [1.0, 2.0 ** (-125 if keeps_subnormals("pallas") else -100), 2.0**110]
 )
 def test_tf32_parts_hold_values_whose_low_bits_are_all_set(check, size, trans):
-    worst = 1 + 2.0**-10 - 2.0**-23
-    a = np.full_like(matrix(64, 4096, trans), worst / size)
-    plan = check(a, full((5, 4096), worst * size), trans)
+    bits = np.random.default_rng(0).uniform(1, 1.2, 69).astype(np.float32).view(np.uint32)
+    worst = (bits | 0x1FFF).view(np.float32)[:, None].repeat(4096, 1)
+    a = worst[:64] / np.float32(size)
+    plan = check(a if trans == "N" else a.T, worst[64:] * np.float32(size), trans)
     assert isinstance(plan.mainloop, MmaMainloop)
     assert needs_tf32(plan.problem, plan.mainloop.scaling)
 
@@ -90,15 +93,17 @@ def test_an_infinity_stays_one_in_tf32(run, recipe):
         (jaxops.Int8(symmetric=False), "N", 128, 200, "bfloat16"),
         (jaxops.Int8((128, 128)), "T", 24, 392, "bfloat16"),
         (jaxops.Mxfp4(), "T", 33, 136, "bfloat16"),
+        (jaxops.Int4((1, 16)), "T", 70, 136, "bfloat16"),
+        (jaxops.Int8("column"), "N", 19, 136, "bfloat16"),
     ],
     ids=str,
 )
-def test_many_vectors_take_one_pass_for_each_128(check, recipe, trans, vectors, terms, dtype):
-    a, x = quantize(matrix(72, terms, trans), recipe), normal(1, (vectors, terms), dtype)
-    plan = check(a, x, trans, y=normal(2, 72), alpha=0.5)
+def test_many_vectors_take_few_passes(check, recipe, trans, vectors, terms, dtype):
+    a, x = quantize(matrix(128, terms, trans), recipe), normal(1, (vectors, terms), dtype)
+    plan = check(a, x, trans, y=normal(2, 128), alpha=0.5)
     if Instructions.WGMMA in plan.chip.instructions:
         assert isinstance(plan.mainloop, DecodingWgmmaMainloop)
-        assert plan.problem.matrices == -(-vectors // 128)
+        assert plan.problem.matrices <= -(-vectors // 64)
 
 
 def test_many_vectors_keep_the_bound_on_long_rows_of_one_value(check):

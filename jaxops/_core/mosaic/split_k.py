@@ -170,9 +170,8 @@ def plan_split_k(
     step_latency = _STEP_MICROSECONDS * max(1, step_bytes / _STEP_BYTES)
     step_latency *= 2 if problem.row_bytes % 4 else 1
     # A pipeline hides some of that, but each wave must fill it and drain it.
-    filling, step_latency = (
-        (2 * step_latency, step_latency / (stages - 1)) if stages else (0, step_latency)
-    )
+    filling = 2 * step_latency if stages else 0
+    step_latency /= max(1, stages - 1)
 
     def shared_memory_bytes(cluster_size: int) -> int:
         sums = (problem.vectors, tile_outputs)
@@ -203,12 +202,9 @@ def plan_split_k(
 
     def leaves_room(cluster_size: int) -> bool:
         buffers = cluster_buffer_bytes(cluster_size, (problem.vectors, tile_outputs))
-        # Padding can double the sums.
-        fits = (
-            cluster_size == 1
-            or shared_memory_bytes(cluster_size) + buffers <= chip.shared_memory_bytes
-        )
-        return fits and _FEWEST_RESIDENT_BLOCKS * buffers <= chip.shared_memory_bytes
+        # Whole spans of the vectors can make the buffers twice as large.
+        most = shared_memory_bytes(cluster_size) + buffers
+        return max(most, _FEWEST_RESIDENT_BLOCKS * buffers) <= chip.shared_memory_bytes
 
     cluster_sizes = filter(leaves_room, range(1, chip.largest_cluster + 1))
     one_wave = most_resident(1) // tiles

@@ -21,7 +21,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
 
 from jaxops._core.chip import target_chip
-from jaxops._core.mosaic import tf32
+from jaxops._core.mosaic import parts
 from jaxops._core.mosaic.fragments import as_array, as_words, from_thread_elements, thread_elements
 from jaxops._core.mosaic.layout import Layout
 from jaxops._core.mosaic.threads import WARPS, WIDEST_SUMMED_VECTOR, AxisLayout
@@ -136,7 +136,7 @@ class TensorCoreTile:
     def _interpret(self, matrix: jax.Array, vectors: jax.Array) -> jax.Array:
         """The interpreter has no MMA."""
         matrix, vectors = (
-            tf32.truncate(tile.astype(jnp.float32)).reshape(
+            parts.truncate(tile.astype(jnp.float32), parts.TF32_BITS).reshape(
                 len(tile), -1, WARPS, self.terms.span // WARPS
             )
             for tile in (matrix, vectors)

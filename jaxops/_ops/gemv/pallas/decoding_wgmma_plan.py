@@ -3,11 +3,13 @@
 import dataclasses
 import math
 
+import jax.numpy as jnp
+
 from jaxops._core.chip import Chip
 from jaxops._core.mosaic.occupancy import blocks_per_multiprocessor
 from jaxops._core.mosaic.plans import LaunchConfig
 from jaxops._core.mosaic.split_k import MOST_STEPS, SplitK
-from jaxops._core.mosaic.warpgroup_mma import INSTRUCTION_OUTPUTS, INSTRUCTION_TERMS
+from jaxops._core.mosaic.warpgroup_mma import INSTRUCTION_OUTPUTS, INSTRUCTION_TERMS, PANEL_TERMS
 from jaxops._core.shapes import ceil_div, floor_power_of_two
 from jaxops._ops.gemv.pallas import decoding_wgmma
 from jaxops._ops.gemv.pallas.decoding_wgmma import LONGEST_CHAIN, DecodingWgmmaMainloop
@@ -16,7 +18,7 @@ from jaxops._ops.gemv.pallas.problem import Problem
 from jaxops._ops.gemv.signature import MOST_VECTORS
 
 # A thread has no registers for the sums of more.
-MOST_WGMMA_VECTORS = 128
+_MOST_VECTORS = 128
 # One block decodes while the other's products run. One block of twice the outputs was 20% slower.
 _RESIDENT_BLOCKS = 2
 _MOST_STAGES = 3
@@ -25,17 +27,35 @@ _LONGEST_STEP = 512
 _FEWEST_STEPS = 4
 
 
+def most_wgmma_vectors(problem: Problem, chip: Chip) -> int:
+    """Those of one pass, or none if the mainloop cannot serve the matrix."""
+    _, scaling = _chains(problem)
+    if not decoding_wgmma.can_serve(problem, chip):
+        return 0
+    if decoding_wgmma.part_count(problem, scaling) == 1:
+        return _MOST_VECTORS
+    # Each part has sums of its own, and needs the range of bfloat16.
+    return _MOST_VECTORS // 2 if problem.x_dtype == jnp.bfloat16 else 0
+
+
+def _chains(problem: Problem) -> tuple[int, Scaling]:
+    """The terms of a chain, and what takes the scales."""
+    longest = min(floor_power_of_two(problem.terms), LONGEST_CHAIN)
+    if not problem.scales_vary_with_terms or problem.has_exact_scaled_values:
+        return longest, Scaling.VALUES
+    if (sharing := math.gcd(longest, problem.block_terms)) >= INSTRUCTION_TERMS:
+        return sharing, Scaling.SUMS
+    # Longer chains would leave no registers for the parts.
+    return min(longest, PANEL_TERMS), Scaling.VALUES
+
+
 def plan_decoding_wgmma(problem: Problem, chip: Chip) -> Schedule | None:
-    if problem.vectors <= MOST_VECTORS or not decoding_wgmma.can_serve(problem, chip):
+    if not MOST_VECTORS < problem.vectors <= most_wgmma_vectors(problem, chip):
         return None
-    chain_terms, scaling = min(floor_power_of_two(problem.terms), LONGEST_CHAIN), Scaling.VALUES
-    if problem.scales_vary_with_terms and not problem.has_exact_scaled_values:
-        chain_terms, scaling = math.gcd(chain_terms, problem.block_terms), Scaling.SUMS
-    if chain_terms < INSTRUCTION_TERMS:
-        return None
+    chain_terms, scaling = _chains(problem)
     # Then the L2 cache limits it, and the resident blocks should share their copies of the vectors.
     # That took fp8 from 48 to 44 us, but int4 from 36 to 43.
-    is_bound_by_l2 = 2 * problem.vectors > MOST_WGMMA_VECTORS and problem.per_word == 1
+    is_bound_by_l2 = 2 * problem.vectors > _MOST_VECTORS and problem.per_word == 1
     mainloop = DecodingWgmmaMainloop(problem.transposed, 2, chain_terms, scaling, is_bound_by_l2)
 
     def fits(stages: int, step_terms: int) -> bool:
@@ -46,6 +66,8 @@ def plan_decoding_wgmma(problem: Problem, chip: Chip) -> Schedule | None:
 
     step_terms = mainloop.term_span
     longest = max(LONGEST_CHAIN, min(_LONGEST_STEP, problem.terms // _FEWEST_STEPS))
+    if decoding_wgmma.part_count(problem, scaling) > 1:
+        longest = LONGEST_CHAIN
     while 2 * step_terms <= min(longest, problem.terms) and fits(2, 2 * step_terms):
         step_terms *= 2
     if fits(_MOST_STAGES, step_terms):

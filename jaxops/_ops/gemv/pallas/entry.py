@@ -9,7 +9,7 @@ from jaxops._core.mosaic.column_tile import TALLEST_USUAL_TILE
 from jaxops._core.mosaic.plans import INT32_LIMIT
 from jaxops._ops.gemv import batches
 from jaxops._ops.gemv.pallas import experts, kernel
-from jaxops._ops.gemv.pallas.decoding_wgmma_plan import MOST_WGMMA_VECTORS, plan_decoding_wgmma
+from jaxops._ops.gemv.pallas.decoding_wgmma_plan import most_wgmma_vectors
 from jaxops._ops.gemv.pallas.problem import Problem
 from jaxops._ops.gemv.prefill import rounds_weights
 from jaxops._ops.gemv.signature import MOST_VECTORS, Operands, Options
@@ -23,8 +23,7 @@ _SHORT_VECTOR = {False: 256, True: 96}
 
 def _most_vectors(operands: Operands, options: Options) -> int:
     """Those of one pass over the matrix."""
-    problem = Problem.of(operands, options, 1, MOST_WGMMA_VECTORS)
-    return MOST_WGMMA_VECTORS if plan_decoding_wgmma(problem, target_chip()) else MOST_VECTORS
+    return most_wgmma_vectors(Problem.of(operands, options, 1, 1), target_chip()) or MOST_VECTORS
 
 
 def refusal(operands: Operands, options: Options) -> str | None:

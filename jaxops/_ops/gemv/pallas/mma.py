@@ -11,8 +11,9 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops._core.chip import Chip
-from jaxops._core.mosaic import memory, tf32
+from jaxops._core.mosaic import memory, parts
 from jaxops._core.mosaic.layout import Layout, slice_axis
+from jaxops._core.mosaic.parts import TF32_BITS
 from jaxops._core.mosaic.plans import require
 from jaxops._core.mosaic.scales import ScaleAxis
 from jaxops._core.mosaic.split_k import Steps
@@ -112,13 +113,19 @@ class MmaMainloop:
         dtype = jnp.float32 if needs_tf32(problem, self.scaling) else problem.x_dtype
         matrix = self._load_matrix(tile, terms, dtype)
         vectors = self._load_vectors(tile, terms, dtype)
-        is_rounded = self._scales(tile, Scaling.VALUES) and not problem.has_short_scaled_values
-        multiply = functools.partial(
-            tf32.multiply_in_parts,
-            self.fragments.multiply,
-            splits_left=is_rounded or problem.a_dtype == jnp.float32,
-            splits_right=self._scales(tile, Scaling.VECTORS) or problem.x_dtype == jnp.float32,
-        )
+        scales_values = self._scales(tile, Scaling.VALUES) and not problem.has_short_scaled_values
+        splits_matrix = scales_values or problem.a_dtype == jnp.float32
+        splits_vectors = self._scales(tile, Scaling.VECTORS) or problem.x_dtype == jnp.float32
+
+        def multiply(matrix: jax.Array, vectors: jax.Array) -> jax.Array:
+            high_matrix, *low_matrix = parts.split(matrix, TF32_BITS, 1 + splits_matrix)
+            high_vectors, *low_vectors = parts.split(vectors, TF32_BITS, 1 + splits_vectors)
+            high = self.fragments.multiply(high_matrix, high_vectors)
+            # The product of two low parts is too small to matter.
+            lows = [self.fragments.multiply(each, high_vectors) for each in low_matrix]
+            lows += [self.fragments.multiply(high_matrix, each) for each in low_vectors]
+            return parts.join([high, functools.reduce(jnp.add, lows)], TF32_BITS) if lows else high
+
         if not scales_sums:
             return multiply(matrix, vectors)
 
@@ -158,14 +165,14 @@ class MmaMainloop:
         layout = self.fragments.vectors_layout
         vectors = tile.load_vectors(layout, terms, dtype)
         if self._scales(tile, Scaling.VECTORS):
-            parts = []
+            scales = []
             for part in pieces(terms, self.term_span):
                 axes = ScaleAxis(0, tile.outputs.start, stride=0), ScaleAxis(1, part.start)
                 in_order = in_matrix_order(self.fragments.transposed, *axes)
-                parts.append(
+                scales.append(
                     tile.weights.gather_scales(layout, (len(vectors), part.size), in_order)
                 )
-            vectors *= lax.concatenate(parts, 1)
+            vectors *= lax.concatenate(scales, 1)
         return memory.zero_repeats(layout, vectors, terms, 1)
 
 

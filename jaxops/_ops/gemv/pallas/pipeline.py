@@ -44,7 +44,17 @@ class Buffer(NamedTuple):
     dtype: DType
     block: tuple[int, int]
     """The rows and columns, of the matrix or the vectors, that one entry stands for."""
+    columns: int
+    """Without the padding."""
     chunk_bytes: int
+
+    def first_column(self, columns: Window) -> Index:
+        """The first entry of the copy that holds these columns."""
+        first = lax.div(jnp.int32(columns.start), self.block[1])
+        return first & -self.columns if self.has_neighbours(columns) else first
+
+    def has_neighbours(self, columns: Window) -> bool:
+        return self.columns > ceil_div(columns.size, self.block[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,13 +149,13 @@ class Pipeline:
             return _buffer(dtype, (1, 1), extents, sizes, 8 * dtype.itemsize)
         width = SWIZZLE_BYTES // dtype.itemsize
         shape = self.step_terms // width, round_up(vectors, SWIZZLE_ROWS), width
-        return Buffer(shape, dtype, (1, 1), VECTOR_BYTES)
+        return Buffer(shape, dtype, (1, 1), width, VECTOR_BYTES)
 
     def _start_copies(
         self, tile: Tile, terms: Window, stage: Stage, is_wanted: bool | jax.Array
     ) -> None:
         transposed = self.problem.transposed
-        in_matrix = in_matrix_order(transposed, tile.outputs, terms)
+        rows, columns = in_matrix_order(transposed, tile.outputs, terms)
 
         def copy(
             name: str, source: jax.Ref, windows: list[Window], target: jax.Ref, term_axis: int = 1
@@ -163,9 +173,10 @@ class Pipeline:
 
         for name, source in tile.weights.refs.items():
             if buffer := self._buffers.get(name):
+                first_row = lax.div(jnp.int32(rows.start), buffer.block[0])
                 entries = [
-                    Window(lax.div(jnp.int32(window.start), side), ceil_div(window.size, side))
-                    for window, side in zip(in_matrix, buffer.block, strict=True)
+                    Window(first_row, buffer.shape[0]),
+                    Window(buffer.first_column(columns), buffer.columns),
                 ]
                 copy(name, source, entries, stage[name], term_axis=int(not transposed))
         if not self.feeds_wgmma:
@@ -173,11 +184,11 @@ class Pipeline:
             return
         panels, _, width = stage["x"].shape
         for panel in range(panels):
-            row, columns = 0, Window(terms.start + panel * width, width)
-            for rows in pieces(tile.vectors, SWIZZLE_ROWS):
-                target = stage["x"].at[panel, pl.ds(row, rows.size)]
-                copy("x", tile.x, [rows, columns], target)
-                row += rows.size
+            row, own = 0, Window(terms.start + panel * width, width)
+            for vectors in pieces(tile.vectors, SWIZZLE_ROWS):
+                target = stage["x"].at[panel, pl.ds(row, vectors.size)]
+                copy("x", tile.x, [vectors, own], target)
+                row += vectors.size
 
     @property
     def _is_ragged(self) -> bool:
@@ -185,10 +196,19 @@ class Pipeline:
 
     def _staged(self, tile: Tile, terms: Window, stage: Stage) -> Tile:
         """In it, the step's first output and first term have the number 0."""
-        origin = in_matrix_order(self.problem.transposed, tile.outputs.start, terms.start)
+        rows, columns = in_matrix_order(self.problem.transposed, tile.outputs, terms)
+
+        def shifted(name: str, grid: Grid) -> Grid:
+            if name not in stage:
+                return Grid(grid.ref, (rows.start, columns.start), self._is_ragged)
+            buffer = self._buffers[name]
+            if not buffer.has_neighbours(columns):
+                return Grid(stage[name])
+            before = columns.start - buffer.first_column(columns) * buffer.block[1]
+            return Grid(stage[name], (0, before))
+
         scale, zero_point = (
-            grid
-            and (Grid(stage[name]) if name in stage else Grid(grid.ref, origin, self._is_ragged))
+            grid and shifted(name, grid)
             for name, grid in (
                 ("scale", tile.weights.scale),
                 ("zero_point", tile.weights.zero_point),
@@ -213,10 +233,14 @@ def _buffer(
         if side < extent and (max(side, size) % min(side, size) or extent % min(side, size)):
             return None
     rows, columns = map(ceil_div, sizes, block)
+    # Entries too few for a copy come with their neighbours.
+    columns = max(columns, NARROWEST_COPY_BYTES // dtype.itemsize)
     row_bytes, pitch = columns * dtype.itemsize, ceil_div(extents[1], block[1]) * dtype.itemsize
     chunk_bytes = math.gcd(VECTOR_BYTES, row_bytes, pitch)
     if chunk_bytes < NARROWEST_COPY_BYTES:
         return None
     if padding_bytes is None:
         padding_bytes = VECTOR_BYTES if row_bytes > VECTOR_BYTES else 0
-    return Buffer((rows, columns + padding_bytes // dtype.itemsize), dtype, block, chunk_bytes)
+    return Buffer(
+        (rows, columns + padding_bytes // dtype.itemsize), dtype, block, columns, chunk_bytes
+    )

@@ -2,28 +2,30 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxops._core.chip import target_chip
 from jaxops._core.dtypes import FP8S, DType
-from jaxops._core.formats import FORMATS, Format
+from jaxops._core.formats import FORMATS
 from jaxops._core.mosaic import memory
 from jaxops._core.mosaic.layout import Layout
-from jaxops._core.mosaic.ptx import opaque_zero, start_loads
-from jaxops._core.mosaic.registers import bytes_above_2_to_the_23, interleave_pairs
+from jaxops._core.mosaic.ptx import start_loads
+from jaxops._core.mosaic.registers import interleave_pairs
 from jaxops._core.mosaic.scales import ScaleAxis, gather_scales, widen_scales, window_entries
 from jaxops._core.mosaic.tensor_core import WordLayouts
 from jaxops._core.mosaic.tiling import Index, Window, pieces
 from jaxops._core.shapes import Shape
-
-_LOW_NIBBLES = 0x000F000F
+from jaxops._ops.gemv.pallas.decoding import (
+    Pair,
+    decode_bytes,
+    decode_pairs,
+    decodes_in_pairs,
+    widen_integers,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,23 +83,21 @@ class Weights:
         weights, dtype = FORMATS[self.code_type], jnp.dtype(dtype)
         if dtype == jnp.float32 and in_words and weights.per_word > 1:
             return self.load(layout, windows, jnp.bfloat16, in_words).astype(dtype)
-        # Each way of decoding gives the values plus an offset, which goes with the zero points.
         if weights.per_word == 1:
-            values, offset = _decode_bytes(memory.load(layout, self.words, windows), dtype, layout)
-        elif in_words and _decodes_in_pairs(weights):
+            values, offset = decode_bytes(memory.load(layout, self.words, windows), dtype, layout)
+        elif in_words and decodes_in_pairs(weights):
             pairs = self._load_pairs(layout, windows, in_words.words)
-            values, offset = _decode_pairs(pairs, weights, dtype, in_words.words, layout)
+            values, offset = decode_pairs(pairs, weights, dtype, in_words.words, layout)
         else:
             values, offset = weights.decode(self._gather_nibbles(layout, windows)).astype(dtype), 0
-        if offset and (
-            self.zero_point is None or not _adds_exactly(offset, self.zero_point, dtype)
-        ):
+        folds_offset = self.zero_point and _adds_exactly(offset, self.zero_point, dtype)
+        if offset and not folds_offset:
             values, offset = values - offset, 0
         if (grid := self.zero_point) is None:
             return values
 
         def load_zero_points(layout: Layout, stride: int) -> jax.Array:
-            return _widen_integers(grid.entries(layout, windows, self.block, stride), offset)
+            return widen_integers(grid.entries(layout, windows, self.block, stride), offset)
 
         return values - self._for_each_value(load_zero_points, layout, dtype, in_words)
 
@@ -108,7 +108,7 @@ class Weights:
         dtype: DTypeLike,
         in_words: WordLayouts | None,
     ) -> jax.Array:
-        """`load` times the scales. `dtype` holds those products exactly."""
+        """`load` times the scales. Unless `dtype` is float32, it holds those exactly."""
         # Fp8 passes through float32 in any case.
         wide = jnp.float32 if self.code_type in FP8S else dtype
         scales = self._for_each_value(
@@ -157,17 +157,17 @@ class Weights:
 
     def _load_pairs(
         self, layout: Layout, windows: Sequence[Window], word_layout: Layout
-    ) -> list["_Pair"]:
+    ) -> list[Pair]:
         rows, columns = windows
         if layout.spans[1] == 2 * word_layout.spans[1]:
             words = window_entries(self.words, word_layout, windows, (1, 8), 2)
             pairs = _positions(word_layout, len(words), Window(0, columns.size // 2))
-            return [_Pair(words >> ((pairs & 3) * 4).astype(jnp.uint32), 0)]
+            return [Pair(words >> ((pairs & 3) * 4).astype(jnp.uint32), 0)]
         own = Window(lax.div(jnp.int32(columns.start), 8), columns.size // 8)
         words = memory.load(word_layout, self.words, [rows, own])
         if not self.is_staged:
             start_loads()
-        return [_Pair(words, shift) for shift in (0, 4, 8, 12)]
+        return [Pair(words, shift) for shift in (0, 4, 8, 12)]
 
     def _gather_nibbles(self, layout: Layout, windows: Sequence[Window]) -> jax.Array:
         """For any layout: each thread loads the words in which its elements lie."""
@@ -175,13 +175,6 @@ class Weights:
         columns = _positions(layout, len(words), windows[1])
         shifts = (columns & 1) << 4 | (columns & 6) << 1
         return ((words >> shifts.astype(jnp.uint32)) & 15).astype(jnp.int32)
-
-
-class _Pair(NamedTuple):
-    """Two codes in each word, `shift` bits above the low ends of its halves."""
-
-    words: jax.Array
-    shift: int
 
 
 def _positions(layout: Layout, rows: int, columns: Window) -> jax.Array:
@@ -196,55 +189,3 @@ def _positions(layout: Layout, rows: int, columns: Window) -> jax.Array:
 def _adds_exactly(offset: int, zero_points: Grid, dtype: DType) -> bool:
     limits, largest_integer = jnp.iinfo(zero_points.ref.dtype), 2 ** (jnp.finfo(dtype).nmant + 1)
     return max(-limits.min - offset, limits.max + offset) <= largest_integer
-
-
-def _widen_integers(integers: jax.Array, offset: int = 0) -> jax.Array:
-    """To float32. The hardware's conversion from bytes is eight times slower than an addition."""
-    # Near this number, the last bits of a float32 count ones.
-    base = np.float32(1.5 * 2**23)
-    shifted = lax.bitcast_convert_type(
-        integers.astype(jnp.int32) + int(base.view(np.int32)), jnp.float32
-    )
-    return shifted - (float(base) - offset)
-
-
-def _decode_bytes(codes: jax.Array, dtype: DType, layout: Layout) -> tuple[jax.Array, int]:
-    is_signed = codes.dtype == jnp.int8
-    if dtype == jnp.bfloat16:
-        # Mosaic has a fast way from int8 to bfloat16.
-        signed = codes if is_signed else (codes ^ jnp.uint8(0x80)).astype(jnp.int8)
-        return signed.astype(dtype), 0 if is_signed else -128
-    values, offset = bytes_above_2_to_the_23(codes, layout), 2**23 + 128 * is_signed
-    return (values, offset) if dtype == jnp.float32 else ((values - offset).astype(dtype), 0)
-
-
-def _decodes_in_pairs(weights: Format) -> bool:
-    # E2m1's 0.5 passes through a subnormal, which the interpreter's arithmetic would flush.
-    return weights.zero_point_dtype is not None or not target_chip().interpreted
-
-
-def _decode_pairs(
-    pairs: list[_Pair], weights: Format, dtype: DType, word_layout: Layout, layout: Layout
-) -> tuple[jax.Array, int]:
-    if weights.zero_point_dtype is None:
-        # The product copies e2m1's sign to bfloat16's, and its other bits to the low end of
-        # bfloat16's exponent, where they make the value times 2^-126.
-        bits = [
-            (((words >> (shift & 8)) & _LOW_NIBBLES << (shift & 4)) * (0x1040 >> (shift & 4)))
-            & jnp.uint32(0x81C081C0)
-            for words, shift in pairs
-        ]
-        return interleave_pairs(bits, word_layout, layout, dtype) * 2.0**126, 0
-    # From this power of two on, the last bits of the mantissa count ones.
-    limits = jnp.finfo(dtype)
-    base_bits = (limits.maxexp - 1 + limits.nmant) << limits.nmant
-    if jnp.issubdtype(weights.dtype, jnp.signedinteger):
-        # With its sign bit flipped, a code is its value plus 8.
-        flipped, offset = base_bits | 8, 2**limits.nmant + 8
-    else:
-        # Below zero, the offset stays small when a zero point is added to it.
-        flipped, offset = 0x8000 | base_bits | 15, -(2**limits.nmant) - 15
-    # One instruction does both the mask and the flip, unless both are constants.
-    flips = jnp.uint32(opaque_zero()) | jnp.uint32(flipped * 0x10001)
-    bits = [(words >> shift) & _LOW_NIBBLES ^ flips for words, shift in pairs]
-    return interleave_pairs(bits, word_layout, layout, dtype), offset
