@@ -176,6 +176,7 @@ def one_of_each_kind(chip):
         gemv((1001, 136), "T", 1, x_dtype="float32", recipe=jaxops.Mxfp4()),
         gemv((203, 1160), "N", 21, recipe=jaxops.Int4(), x_scale=2.0**120),
         gemv((328, 136), "T", 5, x_dtype="float32", recipe=jaxops.Int4()),
+        gemv((136, 512), "T", 19, recipe=jaxops.Int4()),
         gemv((328, 136), "T", 40, recipe=jaxops.Int8("column")),
     ]
     if Instructions.FP8 not in chip.instructions:

@@ -15,6 +15,7 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
+from jax.typing import DTypeLike
 
 from jaxops._core.chip import target_chip
 from jaxops._core.dtypes import DType
@@ -57,14 +58,13 @@ def map_registers(
     values: Sequence[jax.Array],
     result_layout: Layout,
     result_shape: Shape,
+    dtype: DTypeLike = jnp.float32,
 ) -> jax.Array:
-    """Makes each register of a float32 result from the matching ones of the values."""
+    """Makes each register of the result from the matching ones of the values."""
 
     @plgpu.inline_mgpu(
         arg_types=(layout.mosaic,) * len(values),
-        return_type=plgpu.ShapeDtypeStruct(
-            result_shape, jnp.dtype("float32"), result_layout.mosaic
-        ),
+        return_type=plgpu.ShapeDtypeStruct(result_shape, jnp.dtype(dtype), result_layout.mosaic),
     )
     def emit(_: mgpu.LaunchContext, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         registers = list(map(fn, *(array.registers.flat for array in arrays)))
@@ -168,32 +168,6 @@ def interleave_pairs(
         return from_registers(registers, shape, result_layout.mosaic.to_mgpu())
 
     return emit(*pairs)
-
-
-def bytes_above_2_to_the_23(values: jax.Array, layout: Layout) -> jax.Array:
-    """Float32 2^23 plus the bytes, and plus 128 if they are signed, in one instruction each."""
-    is_signed = values.dtype == jnp.int8
-    if target_chip().interpreted:
-        return values.astype(jnp.float32) + (2**23 + 128 * is_signed)
-    int32, float32 = jnp.dtype("int32"), jnp.dtype("float32")
-
-    def widen(register: ir.Value) -> ir.Value:
-        floats = []
-        for four in itertools.batched(scalars_of(register), 4):
-            word_type = ir.VectorType.get((1,), mgpu_utils.dtype_to_ir_type(int32))
-            (word,) = scalars_of(vector.bitcast(word_type, vector_of((four * 4)[:4])))
-            word = arith.xori(word, mgpu.c(-0x7F7F7F80 * is_signed, word.type))
-            floats += [
-                mgpu_utils.inline_ptx(
-                    f"prmt.b32 $0, $1, 0x4B000000, {0x7440 + at};",
-                    word,
-                    result_types=mgpu_utils.dtype_to_ir_type(float32),
-                )
-                for at in range(len(four))
-            ]
-        return vector_of(floats)
-
-    return map_registers(widen, layout, [values], layout, values.shape)
 
 
 def any_not_finite(value: jax.Array, layout: Layout) -> jax.Array:

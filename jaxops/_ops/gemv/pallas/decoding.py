@@ -15,7 +15,8 @@ from jaxops._core.dtypes import DType
 from jaxops._core.formats import Format
 from jaxops._core.mosaic.layout import Layout
 from jaxops._core.mosaic.ptx import opaque_zero
-from jaxops._core.mosaic.registers import bytes_above_2_to_the_23, interleave_pairs
+from jaxops._core.mosaic.registers import interleave_pairs
+from jaxops._core.mosaic.widen_bytes import widen_bytes
 
 _LOW_NIBBLES = 0x000F000F
 
@@ -38,13 +39,10 @@ def widen_integers(integers: jax.Array, offset: int = 0) -> jax.Array:
 
 
 def decode_bytes(codes: jax.Array, dtype: DType, layout: Layout) -> tuple[jax.Array, int]:
-    is_signed = codes.dtype == jnp.int8
-    if dtype == jnp.bfloat16:
-        # Mosaic has a fast way from int8 to bfloat16.
-        signed = codes if is_signed else (codes ^ jnp.uint8(0x80)).astype(jnp.int8)
-        return signed.astype(dtype), 0 if is_signed else -128
-    values, offset = bytes_above_2_to_the_23(codes, layout), 2**23 + 128 * is_signed
-    return (values, offset) if dtype == jnp.float32 else ((values - offset).astype(dtype), 0)
+    if dtype != jnp.float16:
+        return widen_bytes(codes, layout, dtype)
+    values, offset = widen_bytes(codes, layout, jnp.dtype(jnp.float32))
+    return (values - offset).astype(dtype), 0
 
 
 def decodes_in_pairs(weights: Format) -> bool:

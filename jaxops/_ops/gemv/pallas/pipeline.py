@@ -207,15 +207,13 @@ class Pipeline:
             before = columns.start - buffer.first_column(columns) * buffer.block[1]
             return Grid(stage[name], (0, before))
 
-        scale, zero_point = (
-            grid and shifted(name, grid)
-            for name, grid in (
-                ("scale", tile.weights.scale),
-                ("zero_point", tile.weights.zero_point),
-            )
-        )
+        weights = tile.weights
         weights = dataclasses.replace(
-            tile.weights, words=stage["words"], scale=scale, zero_point=zero_point, is_staged=True
+            weights,
+            words=stage["words"],
+            scale=weights.scale and shifted("scale", weights.scale),
+            zero_point=weights.zero_point and shifted("zero_point", weights.zero_point),
+            is_staged=True,
         )
         return tile._replace(weights=weights, x=stage["x"], outputs=Window(0, tile.outputs.size))
 
@@ -241,6 +239,5 @@ def _buffer(
         return None
     if padding_bytes is None:
         padding_bytes = VECTOR_BYTES if row_bytes > VECTOR_BYTES else 0
-    return Buffer(
-        (rows, columns + padding_bytes // dtype.itemsize), dtype, block, columns, chunk_bytes
-    )
+    shape = rows, columns + padding_bytes // dtype.itemsize
+    return Buffer(shape, dtype, block, columns, chunk_bytes)
