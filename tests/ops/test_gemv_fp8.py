@@ -83,6 +83,22 @@ def test_scales_are_applied(run, shape, block, scale_dtype, vectors, x_dtype, tr
     oracle.check_gemv(run(jaxops.gemv, a, x, y, **options), a, x, y, **options)
 
 
+@pytest.mark.parametrize("implementation", ["ffi"])
+@pytest.mark.parametrize(
+    ("shape", "block", "dtype", "vectors", "x_dtype"),
+    [
+        ((37, 1168), (16, 64), "float8_e4m3fnuz", 8, "bfloat16"),
+        ((16, 16), "row", "float8_e5m2fnuz", 3, "float16"),
+        ((21, 16400), (1, 128), "float8_e5m2", 11, "bfloat16"),
+    ],
+    ids=str,
+)
+def test_several_vectors_along_rows(run, shape, block, dtype, vectors, x_dtype):
+    a, x = weights(shape, block, dtype=dtype), normal(1, (vectors, shape[1]), x_dtype)
+    a = Quantized(a.values.at[9, -1].set(np.nan), a.scale, block)
+    oracle.check_gemv(run(jaxops.gemv, a, x, out_dtype="float32"), a, x)
+
+
 @everywhere
 @given(
     st.tuples(st.integers(1, 300), st.integers(1, 600)),
