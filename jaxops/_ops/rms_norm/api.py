@@ -19,6 +19,7 @@ from jaxops._core.recipes import Fp8, Recipe
 from jaxops._core.shapes import Shape, with_rank
 from jaxops._core.storage import Leaves
 from jaxops._ops.quantize.api import quantize
+from jaxops._ops.rms_norm import fp8_blocks
 from jaxops._ops.rms_norm.primitive import rms_norm_p
 from jaxops._ops.rms_norm.signature import Operands, Options
 
@@ -164,6 +165,8 @@ def _widen_if_shared(parameter: jax.Array | None, x: jax.Array) -> jax.Array | N
 def _quantized_norm(
     operands: Operands, options: Options, recipe: Recipe, implementation: Implementation | None
 ) -> list[Any]:
+    if isinstance(recipe, Fp8) and fp8_blocks.applies(operands, options, recipe):
+        return fp8_blocks.quantized_norm(operands, options, recipe, implementation)
     group = row_group(recipe.block, operands.x.shape)
     spans_rows = -1 not in options.axes or (len(options.axes) > 1 and recipe.block == "row")
     if not isinstance(recipe, Fp8) or not group or spans_rows:

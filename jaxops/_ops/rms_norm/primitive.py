@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jaxops._core.choice import Implementation
+from jaxops._core.choice import Implementation, Kernel
 from jaxops._core.dtypes import FP8S, DType, arithmetic_dtype
 from jaxops._core.equation import Definition
 from jaxops._core.gradient_guard import forbidden_tangent
@@ -29,6 +29,27 @@ rms_norm_p = Op(
         sharding.forward_axes,
         sharding.forward_on_shard,
         {"pallas": pallas_kernel("jaxops._ops.rms_norm.pallas.forward"), "ffi": ffi.forward_kernel},
+    )
+)
+# The handlers store the whole norm first.
+_maxima_by_handler = Kernel(
+    lambda operands, options, platform: [
+        reference.column_maxima(*ffi.forward_kernel.run(operands, options.norm, platform))
+    ],
+    lambda operands, options, platform: ffi.forward_kernel.refusal(
+        operands, options.norm, platform
+    ),
+    lambda operands, options, platform: ffi.forward_kernel.drawback(
+        operands, options.norm, platform
+    ),
+)
+maxima_p = Op(
+    Definition(
+        "rms_norm_maxima",
+        reference.maxima,
+        sharding.maxima_axes,
+        sharding.maxima_on_shard,
+        {"pallas": pallas_kernel("jaxops._ops.rms_norm.pallas.maxima"), "ffi": _maxima_by_handler},
     )
 )
 tangent_p = Op(

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._core import fp8
 from jaxops._core.dtypes import DType, arithmetic_dtype, narrow, widen
 from jaxops._core.shapes import full_shape
 from jaxops._core.sharding.axes import MeshAxes
@@ -19,6 +20,7 @@ from jaxops._ops.rms_norm import math
 from jaxops._ops.rms_norm.signature import (
     BackwardOperands,
     BackwardOptions,
+    MaximaOptions,
     Operands,
     Options,
     TangentOperands,
@@ -68,6 +70,14 @@ def forward(operands: Operands, options: Options) -> list[jax.Array]:
         codes, scale = quantize(QuantizeOperands(y[None], None), QuantizeOptions(options.recipe, 2))
         results = [codes[0], scale[0]]
     return [*results, *(jnp.broadcast_to(total, y.shape) for total in sums)]
+
+
+def maxima(operands: Operands, options: MaximaOptions) -> list[jax.Array]:
+    return [column_maxima(*forward(operands, options.norm))]
+
+
+def column_maxima(y: jax.Array) -> jax.Array:
+    return fp8.finite_size(y).max(-2, keepdims=True)
 
 
 def tangent(operands: TangentOperands, options: Options) -> list[jax.Array]:

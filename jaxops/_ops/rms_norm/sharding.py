@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 
 import jax
+from jax import lax
 
 from jaxops._core.dtypes import DType, arithmetic_dtype, narrow
 from jaxops._core.equation import Run
@@ -14,6 +15,7 @@ from jaxops._ops.quantize import signature as quantize_signature
 from jaxops._ops.rms_norm.signature import (
     BackwardOperands,
     BackwardOptions,
+    MaximaOptions,
     Operands,
     Options,
     TangentOperands,
@@ -32,6 +34,10 @@ def forward_axes(operands: Operands, options: Options) -> Axes:
     results = [rows, *scales, *[rows] * (operands.residual is not None)]
     located = [-1] if options.recipe else []
     return Axes(Operands(rows, rows, parameter, parameter), results, options.axes, located)
+
+
+def maxima_axes(operands: Operands, options: MaximaOptions) -> Axes:
+    return forward_axes(operands, options.norm)
 
 
 def tangent_axes(operands: TangentOperands, options: Options) -> Axes:
@@ -64,6 +70,13 @@ def forward_on_shard(
         shard,
     )
     return [codes[0], scale[0], *total]
+
+
+def maxima_on_shard(
+    run: Run[Operands, MaximaOptions], operands: Operands, options: MaximaOptions, shard: Shard
+) -> Sequence[jax.Array]:
+    own = run(operands, MaximaOptions(_for_shard(options.norm, shard)))
+    return list(lax.pmax(own, shard.mesh_axes([-2])))
 
 
 def tangent_on_shard(

@@ -52,6 +52,19 @@ class Options:
         return (self.recipe and row_group(self.recipe.block, shape)) or shape[-1]
 
 
+@dataclasses.dataclass(frozen=True)
+class MaximaOptions:
+    """The result is the largest finite absolute value in each column of each normalised matrix."""
+
+    norm: Options
+    """Over the last axis, to float32."""
+    core_rank = 2
+
+    @property
+    def dtypes(self) -> dict[str, DType]:
+        return self.norm.dtypes
+
+
 class TangentOperands(NamedTuple):
     """`x` is what was normalised: the sum, where there was a residual."""
 

@@ -20,14 +20,14 @@ from jaxops._core.mosaic.plans import choose_plan
 from jaxops._core.mosaic.rows.grid import RowGrid
 from jaxops._core.mosaic.rows.view import TileView
 from jaxops._core.mosaic.tiling import Index, strided_count
-from jaxops._core.shapes import full_shape
+from jaxops._core.shapes import Shape, full_shape
 from jaxops._ops.rms_norm import math, rows
 from jaxops._ops.rms_norm.pallas import backward_plan
 from jaxops._ops.rms_norm.pallas.backward_plan import BackwardPlan, Problem
 from jaxops._ops.rms_norm.pallas.limits import offsets_refusal
 from jaxops._ops.rms_norm.pallas.parameter_sums import ParameterSums
 from jaxops._ops.rms_norm.pallas.statistics import Statistics, WholeRows, reduce_rows
-from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions
+from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions, Options
 
 # A tile of x, of dy and, if there is one, of the sum's gradient.
 type _Streams = list[jax.Array]
@@ -76,11 +76,11 @@ def run(operands: BackwardOperands, options: BackwardOptions) -> list[jax.Array]
     ]
 
 
-def _flatten(
-    operands: BackwardOperands, options: BackwardOptions
-) -> tuple[BackwardOperands, Problem]:
-    norm = options.norm
-    flat, (extents, kept) = rows.flatten(operands, norm, rows.parameter_shape(operands, options))
+def flatten_for_workers[T](
+    operands: T, norm: Options, result_shape: Shape
+) -> tuple[T, RowGrid, Shape]:
+    """Also gives the grid's extents, with 1 for each axis that `result_shape` reduces."""
+    flat, (extents, kept) = rows.flatten(operands, norm, result_shape)
     if 1 not in kept:
         # A tile's height lies along an axis that is summed, so there must be one.
         flat = jax.tree.map(lambda array: array[..., None, :], flat)
@@ -88,8 +88,15 @@ def _flatten(
     summed_axes = [axis for axis, size in enumerate(kept) if size == 1]
     length, stride = rows.row_length(operands, norm), rows.row_stride(operands, norm)
     grid = RowGrid.of(extents, length, stride, summed_axes)
+    return flat, grid, (*kept, 1) if grid.strided else kept
+
+
+def _flatten(
+    operands: BackwardOperands, options: BackwardOptions
+) -> tuple[BackwardOperands, Problem]:
+    shape = rows.parameter_shape(operands, options)
+    flat, grid, kept = flatten_for_workers(operands, options.norm, shape)
     dtypes = tuple(each.dtype for each in _streams(flat))
-    kept = (*kept, 1) if grid.strided else kept
     return flat, Problem(grid, kept, dtypes, len(options.parameter_dtypes))
 
 
