@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +42,17 @@ def test_the_reference_groups_any_routing(shares):
     oracle.check_gemv(np.asarray(result), experts[routes], tokens)
     for number, gradient in enumerate(np.asarray(pull_back(dy)[0])):
         oracle.check_gemv(gradient, tokens[routes == number].T, dy[routes == number].T)
+
+
+def test_the_gradient_for_crowded_experts_has_a_gradient():
+    experts, tokens, dy = normal(0, (4, 6, 8)), normal(1, (50, 8)), normal(2, (50, 6))
+    routes = np.minimum(np.arange(50), 2)
+
+    def overlap(tokens):
+        route = functools.partial(jaxops.gemv, x=tokens, index=routes)
+        return jnp.sum(jax.vjp(route, experts)[1](dy)[0] * experts)
+
+    oracle.check_gemv(np.asarray(jax.grad(overlap)(tokens)), experts[routes], dy, trans="T")
 
 
 @pytest.mark.parametrize("index", [np.uint32(2**32 - 1), np.int8(-1), np.int32(2**31 - 1)])

@@ -67,7 +67,7 @@ def sort_into_groups(
     tiles = jnp.arange(round_up(most, per_step), dtype=jnp.int32).reshape(-1, per_step)
     own_tiles = jnp.maximum(counts - 1, 0) // size
     ends = jnp.cumsum(own_tiles, dtype=jnp.int32)
-    matrix = jnp.minimum(jnp.searchsorted(ends, tiles, side="right"), count - 1)
+    matrix = jnp.searchsorted(ends, tiles, side="right", method="scan_unrolled").clip(max=count - 1)
     rest = Tiles(matrix, members(matrix, 1 + tiles - (ends - own_tiles)[matrix]))
     first = members(jnp.arange(count, dtype=jnp.int32), 0)
     return Groups(first, rest, (ends[-1] + (per_step - 1)) // per_step)

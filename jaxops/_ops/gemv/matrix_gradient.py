@@ -1,6 +1,7 @@
 """The primitive for gemv's gradient for `a`: outer products, summed over what shares a matrix."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -84,19 +85,40 @@ def _into_stack(
         total = jnp.zeros((prod(stack), *matrix), sums.dtype).at[picked].add(sums, mode="drop")
         return total.reshape(*stack, *matrix)
 
-    def sums_of(members: jax.Array) -> jax.Array:
-        downs, acrosses = (groups.gather_vectors(each, batch, members) for each in (down, across))
-        return _outer_products(downs, acrosses, members.shape, (len(members), 1))[:, 0]
-
-    def step(total: jax.Array, tiles: groups.Tiles) -> tuple[jax.Array, None]:
-        return total.at[tiles.matrix].add(sums_of(tiles.members)), None
-
     first, rest, steps = groups.sort_into_groups(position, stack, axis, batch, prod(matrix))
-    # A loop of `steps` trips would have no reverse derivative.
-    total = lax.cond(
-        steps > 0, lambda total: lax.scan(step, total, rest)[0], lambda total: total, sums_of(first)
-    )
+    total = _add_tiles(batch, _sums_of_tiles(batch, down, across, first), down, across, rest, steps)
     return total.reshape(*stack, *matrix)
+
+
+def _sums_of_tiles(
+    batch: Shape, down: jax.Array, across: jax.Array, members: jax.Array
+) -> jax.Array:
+    downs, acrosses = (groups.gather_vectors(each, batch, members) for each in (down, across))
+    return _outer_products(downs, acrosses, members.shape, (len(members), 1))[:, 0]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _add_tiles(
+    batch: Shape,
+    total: jax.Array,
+    down: jax.Array,
+    across: jax.Array,
+    tiles: groups.Tiles,
+    steps: jax.Array | int,
+) -> jax.Array:
+    def step(number: jax.Array, total: jax.Array) -> jax.Array:
+        sums = _sums_of_tiles(batch, down, across, tiles.members[number])
+        return total.at[tiles.matrix[number]].add(sums)
+
+    return lax.fori_loop(0, steps, step, total)
+
+
+@_add_tiles.defjvp
+def _add_tiles_jvp(batch: Shape, primals: Any, tangents: Any) -> Any:
+    """Only a loop of known length has a reverse derivative, so this takes the empty steps too."""
+    *floats, tiles, _ = primals
+    every_step = functools.partial(_add_tiles.fun, batch, tiles=tiles, steps=len(tiles.matrix))
+    return jax.jvp(every_step, floats, list(tangents[:3]))
 
 
 def _axes(operands: Operands, options: Options) -> Axes:
