@@ -119,12 +119,14 @@ def _integer(dtype: DType) -> Format:
 
 
 def _decode_e2m1(codes: jax.Array) -> jax.Array:
-    """The low three bits choose from 0, 0.5, 1, 1.5, 2, 3, 4 and 6."""
-    code = codes.astype(jnp.int32)
-    normal = lax.bitcast_convert_type(((code & 7) << 22) + (126 << 23), jnp.float32)
-    # The two lowest have no leading bit. On a GPU, this is faster than a cast of integers.
-    magnitude = jnp.minimum(normal, 2 * normal - 1)
-    return jnp.where(code >= 8, -magnitude, magnitude)
+    """The low three bits choose from 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
+
+    They become the low end of a float16's exponent and the top of its mantissa. A formula that used
+    the codes twice would make XLA store them unpacked.
+    """
+    bits = ((codes.astype(jnp.int32) << 28) >> 19) & 0x8E00
+    half = lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.float16)
+    return (half * 2.0**14).astype(jnp.float32)
 
 
 def _encode_e2m1(values: jax.Array) -> jax.Array:

@@ -72,6 +72,13 @@ def test_rows_of_one_value(gemv, request, dtype, vectors, trans):
     oracle.check_gemv(gemv(a, x, trans=trans, out_dtype="float32"), a, x, trans=trans)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_positive_terms_of_mixed_sizes(gemv, dtype):
+    """Tensor cores cut each small term off after a large one, so these errors never cancel."""
+    a, x = (np.exp(2 * each).astype(dtype) for each in operands(256, 2048, "N", vectors=(40,)))
+    oracle.check_gemv(gemv(a, x, out_dtype="float32"), a, x)
+
+
 def test_operands_that_bfloat16_pieces_cannot_hold(gemv):
     a, x = operands(48, 600, "N", vectors=(40,))
     with_infinities, largest = a.copy(), a.copy()
@@ -79,7 +86,7 @@ def test_operands_that_bfloat16_pieces_cannot_hold(gemv):
     largest[:, 0] = np.finfo(np.float32).max
     # One term alone shows what an element has lost. A CPU takes subnormals for zero.
     tiny = np.eye(48, 600, dtype=np.float32) * (1 + abs(a)) * 2.0 ** (-140 if ON_GPU else -125)
-    for matrix, vectors in ((with_infinities, x), (largest, x / 64), (tiny, x * 2.0**80)):
+    for matrix, vectors in ((with_infinities, x), (largest, x / 64), (tiny, x * 2.0**60)):
         oracle.check_gemv(gemv(matrix, vectors), matrix, vectors)
         oracle.check_gemv(gemv(vectors, matrix), vectors, matrix)
 

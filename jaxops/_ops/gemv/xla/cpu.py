@@ -23,8 +23,8 @@ def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
 
     needs_chunks = sums.needs_chunks(operands, options, dtype)
     if a.dtype == dtype == jnp.float32 and is_at_most(vectors, _FEW_VECTORS):
-        chunk = sums.CHUNK_TERMS if needs_chunks else x.shape[-1]
-        return sums.in_chunks(dots.multiply_and_sum, a, x, options, dtype, chunk)
+        multiply = sums.multiply_and_sum_in_chunks if needs_chunks else dots.multiply_and_sum
+        return multiply(a, x, options, dtype)
 
     dot = _two_row_dot if vectors == 1 and dtype == jnp.float32 else _dot
     if needs_chunks:

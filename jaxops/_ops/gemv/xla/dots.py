@@ -45,11 +45,17 @@ def dot(
     a: jax.Array, x: jax.Array, options: Options, dtype: DType, matrix_first: bool = False
 ) -> jax.Array:
     """With the vectors first, the result needs no transpose."""
-    if a.dtype != x.dtype:
-        a, x = widen(a, dtype), widen(x, dtype)
     axes = "...ko" if options.transpose else "...ok"
-    spelling = (f"{axes},...k->...o", a, x) if matrix_first else (f"...k,{axes}->...o", x, a)
-    return jnp.einsum(*spelling, precision=lax.Precision.HIGHEST, preferred_element_type=dtype)
+    if matrix_first:
+        return einsum(f"{axes},...k->...o", a, x, dtype)
+    return einsum(f"...k,{axes}->...o", x, a, dtype)
+
+
+def einsum(spelling: str, left: jax.Array, right: jax.Array, dtype: DType) -> jax.Array:
+    if left.dtype != right.dtype:
+        left, right = widen(left, dtype), widen(right, dtype)
+    precision = lax.Precision.HIGHEST
+    return jnp.einsum(spelling, left, right, precision=precision, preferred_element_type=dtype)
 
 
 def matrix_axes(options: Options) -> tuple[int, int]:

@@ -4,44 +4,31 @@ Each piece is at most 2^-8 of the one before it. So six of the nine products mat
 of the two leading pieces needs short chains.
 """
 
-from math import prod
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._core.chip import Chip, target_chip
+from jaxops._core.chip import Chip
 from jaxops._core.dtypes import DType, widen
 from jaxops._core.shapes import ceil_div, is_static, round_up
-from jaxops._ops.gemv.batches import batch_shape, vector_count
+from jaxops._ops.gemv.batches import vector_count
 from jaxops._ops.gemv.signature import Operands, Options
 from jaxops._ops.gemv.xla import dots, sums
 
 _PIECES = {"bfloat16": 1, "float16": 2}
 _MOST_PIECES = 3
-# Below this, the last piece would lose bits among bfloat16's subnormals.
-_SMALLEST_SPLIT = 2.0**-110
+# Magnified this much, even a subnormal has pieces that are normal numbers.
+_MAGNIFICATION = 2.0**24
 # The small products share a chain. At this length its error is about a tenth of the bound.
-_MOST_STEP_TERMS = 4096
-# A step's pieces and sums take at most this multiple of the operands' and the result's memory.
-_MEMORY_FACTOR = 3
+_STEP_TERMS = 4096
 
 # Six products and their sums need tensor cores that are this much faster than multiply-adds.
 _LEAST_SPEEDUP = 12
 # An operand's pieces are written to memory, which pays if each element is used this often.
-_LEAST_USES = 192
-# On an H100, this many multiply-adds take about 90 us, which pays for the extra launches.
-_LEAST_WORK = 2**31
-
-
-def tensor_core_chunk_terms(dtype: DType) -> int:
-    """Tensor cores add 16 terms at a time, but cut each off below the sum's last bits.
-
-    On an H100, 512 equal float16 terms were off by 1.41 times the bound, and 256 by 0.66. The
-    shorter products of bfloat16 lose nothing. Older chips, which were not measured, get half.
-    """
-    terms = 512 if dtype == jnp.bfloat16 else 256
-    return terms if target_chip().compute_capability >= (9, 0) else terms // 2
+_LEAST_USES = 256
+# The host must wait to learn whether the result is finite, which cost about 65 us on an H200. This
+# many multiply-adds take it 190 us.
+_LEAST_WORK = 2**32
 
 
 def are_faster(operands: Operands, options: Options, dtype: DType, chip: Chip) -> bool:
@@ -52,33 +39,28 @@ def are_faster(operands: Operands, options: Options, dtype: DType, chip: Chip) -
         return False
     outputs = options.matrix_shape(a)[dots.matrix_axes(options)[0]]
     uses = [n for each, n in ((a, vector_count(operands)), (x, outputs)) if _count(each) > 1]
-    work = prod(batch_shape(operands, options)) * outputs * x.shape[-1]
+    work = sums.result_size(operands, options) * x.shape[-1]
     return chip.mma_speedup >= _LEAST_SPEEDUP and min(uses) >= _LEAST_USES and work >= _LEAST_WORK
 
 
 def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
-    """Where an operand has an element that cannot be split, the results are not finite."""
-    return sums.in_steps(_multiply, operands, options, dtype, _step_terms(operands, options))
+    """Results from infinities, or from numbers too large to magnify, are NaN or infinite."""
+    magnified = sums.in_steps(_multiply, operands, options, dtype, _step_terms(operands, options))
+    return magnified * _MAGNIFICATION ** -sum(_count(each) > 1 for each in (operands.a, operands.x))
 
 
 def _step_terms(operands: Operands, options: Options) -> int:
-    shape, x = options.matrix_shape(operands.a), operands.x
-    terms, chunk = x.shape[-1], tensor_core_chunk_terms(jnp.dtype(jnp.bfloat16))
-    result_bytes = 4 * prod(batch_shape(operands, options)) * shape[dots.matrix_axes(options)[0]]
-    piece_bytes = 2 * _MOST_PIECES * (prod(shape) * (_count(operands.a) > 1) + x.size)
-    stored_bytes = piece_bytes + ceil_div(terms, chunk) * result_bytes
-    steps = max(
-        ceil_div(stored_bytes, _MEMORY_FACTOR * (operands.a.nbytes + x.nbytes + result_bytes)),
-        ceil_div(terms, _MOST_STEP_TERMS),
-    )
-    return round_up(ceil_div(terms, steps), chunk)
+    """The pieces of a quarter of a quantised matrix are smaller than its 16-bit form."""
+    if not options.is_narrow(operands.a):
+        return _STEP_TERMS
+    return min(_STEP_TERMS, round_up(ceil_div(operands.x.shape[-1], 4), sums.CHUNK_TERMS))
 
 
 def _multiply(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax.Array:
-    chunk = tensor_core_chunk_terms(jnp.dtype(jnp.bfloat16))
     # Without the barrier, XLA splits an operand again for each of its products.
     of_a, of_x = lax.optimization_barrier((_split(a), _split(x)))
-    leading = sums.in_chunks(dots.dot, of_a[0], of_x[0], options, dtype, chunk)
+    plain = Options(options.transpose, conjugate=False, out_dtype=dtype)
+    leading = sums.in_chunks(Operands(of_a[0], of_x[0]), plain, dtype)
     # Each piece of the matrix, with the pieces of the vectors that it has yet to meet.
     small = [(piece, of_x[order == 0 : _MOST_PIECES - order]) for order, piece in enumerate(of_a)]
     if a.size + x.size < leading.size:
@@ -101,8 +83,7 @@ def _count(array: jax.Array) -> int:
 def _split(array: jax.Array) -> list[jax.Array]:
     if _count(array) == 1:
         return [array]
-    rest = widen(array, jnp.float32)
-    rest = jnp.where((jnp.abs(rest) < _SMALLEST_SPLIT) & (rest != 0), jnp.nan, rest)
+    rest = widen(array, jnp.float32) * _MAGNIFICATION
     pieces = []
     for _ in range(_count(array)):
         # XLA would drop a cast to bfloat16 and back.

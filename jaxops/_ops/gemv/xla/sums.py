@@ -11,27 +11,37 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._core import blocks
-from jaxops._core.dtypes import DType
+from jaxops._core.dtypes import DType, widen
 from jaxops._core.shapes import ceil_div, floor_power_of_two, is_at_most, is_static, round_up
+from jaxops._ops.gemv.batches import batch_shape
 from jaxops._ops.gemv.groups import STEP_ELEMENTS
 from jaxops._ops.gemv.signature import Operands, Options
 from jaxops._ops.gemv.xla import dots
 
 # XLA adds up a product's terms in long chains. On rows of one value, a float32 chain of 256 uses
-# up the error bound, so longer sums are cut into chunks of half as many.
+# up the error bound, so longer sums are cut into chunks of half as many. Tensor cores need as short
+# ones, as they truncate: on an H100, 512 positive terms of mixed sizes were off by twice the bound.
 _LONGEST_CHAIN = 256
 CHUNK_TERMS = 128
+# The chunks' sums may have this many elements, however small the operands are.
+_FEW_SUMS = 2**23
+# A smaller batch of chunks saves less than it costs to add its sum to the total.
+_LEAST_BATCH = 4
 # The sums of the chunks are added up in a tree with this many branches.
 _BRANCHES = 16
 
 
-def needs_chunks(
-    operands: Operands, options: Options, dtype: DType, chunk: int = CHUNK_TERMS
-) -> bool:
+def needs_chunks(operands: Operands, options: Options, dtype: DType) -> bool:
     """A 16-bit result hides the error of a long chain, and so does arithmetic in float64."""
     result_dtype = options.rounded_to or options.out_dtype
     is_single = jnp.finfo(result_dtype).bits == jnp.finfo(dtype).bits == 32
-    return is_single and operands.x.shape[-1] > max(_LONGEST_CHAIN, chunk)
+    is_16_bit = operands.a.dtype.itemsize == operands.x.dtype.itemsize == 2
+    return is_single and operands.x.shape[-1] > (CHUNK_TERMS if is_16_bit else _LONGEST_CHAIN)
+
+
+def result_size(operands: Operands, options: Options) -> int:
+    outputs = options.matrix_shape(operands.a)[dots.matrix_axes(options)[0]]
+    return prod(batch_shape(operands, options)) * outputs
 
 
 def is_too_large_to_widen(operands: Operands, options: Options) -> bool:
@@ -46,21 +56,41 @@ def terms_to_widen(operands: Operands, options: Options) -> int:
 
 
 def in_chunks(
-    multiply: dots.Multiply, a: jax.Array, x: jax.Array, options: Options, dtype: DType, most: int
+    operands: Operands, options: Options, dtype: DType, most_terms: int | None = None
 ) -> jax.Array:
-    """Makes the chunks a batch axis. Chunks that divide the terms spare a padded copy."""
-    terms, terms_axis = x.shape[-1], dots.matrix_axes(options)[1]
-    if terms <= most:
-        return multiply(a, x, options, dtype)
-    size = next((size for size in range(most, most // 8, -1) if terms % size == 0), most)
-    a, x = _cut(a, terms_axis, size), _cut(x, -1, size)
-    if multiply is dots.multiply_and_sum and not options.transpose:
-        # The chunks stay in their rows, as a CPU would copy the matrix to move them.
-        sums = multiply(a[..., None, :], x[..., None, :, :], options, dtype)
-        return _in_a_tree(sums[..., 0], -1)
-    # With the chunks outermost, each is a matrix product of the usual layout.
-    sums = multiply(jnp.moveaxis(a, terms_axis - 1, 0), jnp.moveaxis(x, -2, 0), options, dtype)
-    return _in_a_tree(sums, 0)
+    """Batched dots of chunks, each of as many as there is memory for the sums of."""
+    a, x, results = operands.a, operands.x, result_size(operands, options)
+    chunks, batch = ceil_div(x.shape[-1], CHUNK_TERMS), 1
+    if is_static((a.size, x.size, results)):
+        batch = max(_FEW_SUMS, 2 * (a.size + x.size)) // max(1, results)
+        batch = min(batch, (most_terms or chunks * CHUNK_TERMS) // CHUNK_TERMS)
+    if batch < min(chunks, _LEAST_BATCH):
+        return in_steps(dots.dot, operands, options, dtype, CHUNK_TERMS)
+    batch = ceil_div(chunks, ceil_div(chunks, batch))
+    return in_steps(_dot_in_chunks, operands, options, dtype, batch * CHUNK_TERMS)
+
+
+def _dot_in_chunks(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax.Array:
+    """With the chunks moved to the front of the operands, cuBLAS would need a transposed copy."""
+    spelling = "...ck,...cko->c...o" if options.transpose else "...ck,...ock->c...o"
+    a, x = _cut_into_chunks(a, x, options)
+    return _in_a_tree(dots.einsum(spelling, x, a, dtype), 0)
+
+
+def multiply_and_sum_in_chunks(
+    a: jax.Array, x: jax.Array, options: Options, dtype: DType
+) -> jax.Array:
+    a, x = _cut_into_chunks(a, x, options)
+    if options.transpose:
+        return _in_a_tree(dots.multiply_and_sum(a, x, options, dtype), -2)
+    return _in_a_tree(jnp.sum(widen(a, dtype) * widen(x, dtype)[..., None, :, :], -1), -1)
+
+
+def _cut_into_chunks(a: jax.Array, x: jax.Array, options: Options) -> tuple[jax.Array, jax.Array]:
+    """Chunks that divide the terms spare a padded copy."""
+    sizes = range(CHUNK_TERMS, CHUNK_TERMS // 4, -1)
+    size = next((size for size in sizes if x.shape[-1] % size == 0), CHUNK_TERMS)
+    return _cut(a, dots.matrix_axes(options)[1], size), _cut(x, -1, size)
 
 
 def _in_a_tree(sums: jax.Array, axis: int) -> jax.Array:
