@@ -29,6 +29,7 @@ def gemv(request, monkeypatch):
         monkeypatch.setattr(cpu, "product", gpu.product)
     # Small operands take the path of large ones.
     monkeypatch.setattr(pieces, "_LEAST_WORK", 1)
+    monkeypatch.setattr(pieces, "_LEAST_TERMS", 1)
     monkeypatch.setattr(pieces, "_LEAST_USES", 40)
 
     def call(*args, **options):
@@ -147,6 +148,13 @@ def test_complex_operands(gemv, a_dtype, x_dtype, vectors, trans):
     )
     with jax.enable_x64(True):
         oracle.check_gemv(gemv(a, x, trans=trans), a, x, trans=trans)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_vectors_that_were_just_rounded_stay_rounded(dtype):
+    a, x = operands(8, 64, "N", vectors=(20,))
+    result = jax.jit(lambda x: jaxops.gemv(a, x.astype(dtype), implementation="xla"))(x)
+    oracle.check_gemv(np.asarray(result), a, x.astype(dtype))
 
 
 def test_a_16_bit_result_is_rounded_once(gemv):

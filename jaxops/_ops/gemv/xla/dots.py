@@ -53,7 +53,11 @@ def dot(
 
 def einsum(spelling: str, left: jax.Array, right: jax.Array, dtype: DType) -> jax.Array:
     if left.dtype != right.dtype:
-        left, right = widen(left, dtype), widen(right, dtype)
+        # A GPU fuses a plain cast into the dot. The barrier keeps it from undoing an earlier one.
+        left, right = (
+            each if each.dtype == dtype else lax.optimization_barrier(each).astype(dtype)
+            for each in (left, right)
+        )
     precision = lax.Precision.HIGHEST
     return jnp.einsum(spelling, left, right, precision=precision, preferred_element_type=dtype)
 

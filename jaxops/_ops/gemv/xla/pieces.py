@@ -26,9 +26,11 @@ _STEP_TERMS = 4096
 _LEAST_SPEEDUP = 12
 # An operand's pieces are written to memory, which pays if each element is used this often.
 _LEAST_USES = 256
+# So are the small products, which pays if their sums are this long.
+_LEAST_TERMS = 2048
 # The host must wait to learn whether the result is finite, which cost about 65 us on an H200. This
-# many multiply-adds take it 190 us.
-_LEAST_WORK = 2**32
+# many multiply-adds take it 350 us.
+_LEAST_WORK = 2**33
 
 
 def are_faster(operands: Operands, options: Options, dtype: DType, chip: Chip) -> bool:
@@ -40,7 +42,8 @@ def are_faster(operands: Operands, options: Options, dtype: DType, chip: Chip) -
     outputs = options.matrix_shape(a)[dots.matrix_axes(options)[0]]
     uses = [n for each, n in ((a, vector_count(operands)), (x, outputs)) if _count(each) > 1]
     work = sums.result_size(operands, options) * x.shape[-1]
-    return chip.mma_speedup >= _LEAST_SPEEDUP and min(uses) >= _LEAST_USES and work >= _LEAST_WORK
+    is_large = min(uses) >= _LEAST_USES and x.shape[-1] >= _LEAST_TERMS and work >= _LEAST_WORK
+    return is_large and chip.mma_speedup >= _LEAST_SPEEDUP
 
 
 def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
