@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops._core.shapes import Shape, ceil_div, round_up, with_rank
+from jaxops._core.shapes import Shape, ceil_div, is_static, round_up, with_rank
 from jaxops._ops.gemv.prefill import PREFILL_VECTORS
 
 # The elements of matrices that one step of a loop works on.
@@ -62,7 +62,7 @@ def sort_into_groups(
         places = start[..., None] + with_rank(jnp.arange(size, dtype=jnp.int32), start.ndim + 1)
         return jnp.where(places < end[..., None], jnp.take(order, places, mode="clip"), entries)
 
-    most = max(1, (entries - 1) // size)
+    most = max(1, (entries - 1) // size) if is_static((entries,)) else count
     per_step = min(most, ceil_div(STEP_ELEMENTS, max(1, matrix_size)))
     tiles = jnp.arange(round_up(most, per_step), dtype=jnp.int32).reshape(-1, per_step)
     own_tiles = jnp.maximum(counts - 1, 0) // size
@@ -76,6 +76,8 @@ def sort_into_groups(
 def _tile_size(entries: int, count: int) -> int:
     """Room for the average group and three standard deviations of an even, random choice."""
     average = ceil_div(entries, count)
+    if not is_static((entries,)):
+        return average
     size = min(entries, average + 3 * math.isqrt(average) + 2)
     # Empty places must not turn a call into a prefill, whose weights are rounded.
     return size if entries >= PREFILL_VECTORS * count else min(size, PREFILL_VECTORS - 1)

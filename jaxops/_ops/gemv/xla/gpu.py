@@ -32,7 +32,9 @@ def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
         return _with_short_chains(operands, options, dtype)
     if _has_dot(operands, dtype):
         return _dot_and_round(operands.a, operands, options, dtype)
-    return _widened(dots.dot, operands, options, dtype)
+    if not sums.is_too_large_to_widen(operands, options):
+        return dots.at_once(dots.dot, operands, options, dtype)
+    return sums.in_steps(dots.dot, operands, options, dtype, sums.terms_to_widen(operands, options))
 
 
 def _has_dot(operands: Operands, dtype: DType) -> bool:
@@ -40,20 +42,11 @@ def _has_dot(operands: Operands, dtype: DType) -> bool:
     return operands.a.dtype in (dtype, operands.x.dtype)
 
 
-def _widened(
-    multiply: dots.Multiply, operands: Operands, options: Options, dtype: DType
-) -> jax.Array:
-    if not sums.is_too_large_to_widen(operands, options):
-        return dots.at_once(multiply, operands, options, dtype)
-    return sums.in_steps(multiply, operands, options, dtype, sums.terms_to_widen(operands, options))
-
-
 def _without_dot(operands: Operands, options: Options, dtype: DType) -> jax.Array:
     """Many threads share each of these sums, which keeps its chains short."""
-    multiply = dots.multiply_and_sum
     if dtype == jnp.complex128 and options.transpose:
         return _complex_sum_down_columns(operands.a.astype(dtype), operands.x.astype(dtype))
-    return dots.at_once(multiply, operands, options, dtype)
+    return dots.at_once(dots.multiply_and_sum, operands, options, dtype)
 
 
 def _complex_sum_down_columns(a: jax.Array, x: jax.Array) -> jax.Array:

@@ -65,7 +65,7 @@ def _multiply(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax
     plain = Options(options.transpose, conjugate=False, out_dtype=dtype)
     leading = sums.in_chunks(Operands(of_a[0], of_x[0]), plain, dtype)
     # Each piece of the matrix, with the pieces of the vectors that it has yet to meet.
-    small = [(piece, of_x[order == 0 : _MOST_PIECES - order]) for order, piece in enumerate(of_a)]
+    small = list(zip(of_a, (of_x[1:], of_x[:2], of_x[:1]), strict=False))
     if a.size + x.size < leading.size:
         # Copying the pieces into one longer product moves fewer bytes than storing each result.
         a_pieces = [piece for piece, partners in small for _ in partners]
