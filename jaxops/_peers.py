@@ -142,7 +142,8 @@ def _with_one_scale(a: Quantized | Unpacked) -> Unpacked:
 def _dot(a: Matrix, x: jax.Array, trans: str = "N", dtype: Any = None) -> jax.Array:
     """The usual spelling."""
     spelling, matrix = f"...k,...{_AXES[trans]}->...o", widen(a, x.dtype)
-    return jnp.einsum(spelling, x, matrix, precision="highest", preferred_element_type=dtype)
+    precision = None if x.dtype == jnp.float64 else "highest"
+    return jnp.einsum(spelling, x, matrix, precision=precision, preferred_element_type=dtype)
 
 
 def _float32_dot(a: Matrix, x: jax.Array, trans: str = "N", dtype: Any = None) -> jax.Array:

@@ -34,6 +34,8 @@ class Options:
     code_type: DType
     scale_type: DType
     out_dtype: DType
+    may_have_tiny_scales: bool = True
+    """On a CPU, scales that can meet subnormals take twice the time."""
     core_rank = 2
 
     @property
@@ -52,9 +54,10 @@ def reference(operands: Operands, options: Options) -> list[jax.Array]:
     if zero_point is not None:
         value -= spread(zero_point.astype(wide))
     scale = fp8.unpack_scale(scale, options.scale_type)
-    value = _times(value, scale, spread, may_be_tiny=options.scale_type not in _NEVER_TINY)
+    may_be_tiny = options.may_have_tiny_scales
+    value = _times(value, scale, spread, may_be_tiny and options.scale_type not in _NEVER_TINY)
     if tensor_scale is not None:
-        value = _times(value, tensor_scale, lambda each: each, may_be_tiny=True)
+        value = _times(value, tensor_scale, lambda each: each, may_be_tiny)
     return [narrow(value, options.out_dtype)]
 
 

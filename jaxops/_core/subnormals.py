@@ -32,7 +32,11 @@ def magnitude_bits(value: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(value, integers) & jnp.iinfo(integers).max
 
 
+def is_tiny(scale: jax.Array) -> jax.Array:
+    """Which float32 scales can meet subnormals."""
+    return jnp.abs(scale) < 1 / MAGNIFICATION
+
+
 def magnify_tiny(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Which float32 scales can meet subnormals, and the scales with those magnified."""
-    is_tiny = jnp.abs(scale) < 1 / MAGNIFICATION
-    return is_tiny, jnp.where(is_tiny, magnify(scale), scale)
+    """Which scales are tiny, and the scales with those magnified."""
+    return is_tiny(scale), jnp.where(is_tiny(scale), magnify(scale), scale)

@@ -108,6 +108,12 @@ def test_prefill_of_weights_outside_float16s_range(gemv, weights, size, x_size):
     oracle.check_prefill(gemv(q, x), q, x)
 
 
+def test_prefill_with_a_subnormal_scale(gemv):
+    q = jaxops.Quantized(full((4, 32), 6, "float4_e2m1fn"), np.zeros((4, 1), np.uint8), (1, 32))
+    x = full((512, 32), 2.0**100, "bfloat16")
+    oracle.check_prefill(gemv(q, x), q, x)
+
+
 def test_prefill_of_a_batch(gemv, monkeypatch):
     monkeypatch.setattr(product, "_ROUNDED_ELEMENTS", 2**10)
     q = jaxops.quantize(normal(0, (2, 4, 8, 64)), RECIPES["uint4"])

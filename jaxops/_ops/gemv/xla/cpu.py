@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._core import fp8, subnormals
 from jaxops._core.dtypes import DType
 from jaxops._core.shapes import is_at_most
 from jaxops._ops.gemv.batches import vector_count
@@ -19,7 +20,7 @@ def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
     a, x, vectors = operands.a, operands.x, vector_count(operands)
     # Rounding to float16 would gain nothing, as XLA has no dot of it.
     if rounds_weights(operands, options) and x.dtype == jnp.bfloat16:
-        return _dot(dots.matrix(operands, options, dtype).astype(x.dtype), x, options, dtype)
+        return _dot(_rounded(operands, options, dtype), x, options, dtype)
 
     needs_chunks = sums.needs_chunks(operands, options, dtype)
     if a.dtype == dtype == jnp.float32 and is_at_most(vectors, _FEW_VECTORS):
@@ -34,6 +35,19 @@ def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
     if not has_dot and sums.is_too_large_to_widen(operands, options):
         return sums.in_steps(dot, operands, options, dtype, sums.terms_to_widen(operands, options))
     return dots.at_once(dot, operands, options, dtype)
+
+
+def _rounded(operands: Operands, options: Options, dtype: DType) -> jax.Array:
+    """The matrix is stored in any case, so it costs nothing to choose its formula at run time."""
+
+    def formula(may_have_tiny_scales: bool) -> jax.Array:
+        return dots.matrix(operands, options, dtype, may_have_tiny_scales).astype(operands.x.dtype)
+
+    is_tiny = [
+        subnormals.is_tiny(fp8.unpack_scale(each, options.scale_type)).any()
+        for each in jax.tree.leaves((operands.scale, operands.tensor_scale))
+    ]
+    return lax.cond(jnp.array(is_tiny, bool).any(), lambda: formula(True), lambda: formula(False))
 
 
 def _dot(a: jax.Array, x: jax.Array, options: Options, dtype: DType) -> jax.Array:

@@ -19,7 +19,9 @@ def at_once(multiply: Multiply, operands: Operands, options: Options, dtype: DTy
     return multiply(matrix(operands, options, dtype), operands.x, options, dtype)
 
 
-def matrix(operands: Operands, options: Options, dtype: DType) -> jax.Array:
+def matrix(
+    operands: Operands, options: Options, dtype: DType, may_have_tiny_scales: bool = True
+) -> jax.Array:
     """A plain matrix as it is, and the value of any other in the precision of `dtype`."""
     if options.code_type is None:
         return operands.a
@@ -30,7 +32,11 @@ def matrix(operands: Operands, options: Options, dtype: DType) -> jax.Array:
     return dequantize.reference(
         dequantize.Operands(codes, operands.scale, operands.zero_point, operands.tensor_scale),
         dequantize.Options(
-            options.block, options.code_type, options.scale_type, jnp.finfo(dtype).dtype
+            options.block,
+            options.code_type,
+            options.scale_type,
+            jnp.finfo(dtype).dtype,
+            may_have_tiny_scales,
         ),
     )[0]
 
@@ -58,7 +64,9 @@ def einsum(spelling: str, left: jax.Array, right: jax.Array, dtype: DType) -> ja
             each if each.dtype == dtype else lax.optimization_barrier(each).astype(dtype)
             for each in (left, right)
         )
-    precision = lax.Precision.HIGHEST
+    # Float64 has one precision. Asked for the highest, JAX 0.12's CPU backend sums a row in order,
+    # which takes four times as long.
+    precision = lax.Precision.DEFAULT if dtype == jnp.float64 else lax.Precision.HIGHEST
     return jnp.einsum(spelling, left, right, precision=precision, preferred_element_type=dtype)
 
 
