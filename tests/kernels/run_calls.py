@@ -1,6 +1,8 @@
 """Runs and checks one call of each kind under a chip's plans, as a program for compute-sanitizer.
 
-python -m tests.kernels.run_calls sm_80
+It takes the part with a number, of a count of parts:
+
+python -m tests.kernels.run_calls sm_80 0 4
 """
 
 import sys
@@ -10,6 +12,7 @@ from tests.kernels.calls import one_of_each_kind
 from tests.support import runnable_target
 
 if __name__ == "__main__":
-    with runnable_target(sys.argv[1]):
-        for call in one_of_each_kind(target_chip()):
+    name, part, parts = sys.argv[1], *map(int, sys.argv[2:])
+    with runnable_target(name):
+        for call in one_of_each_kind(target_chip())[part::parts]:
             call.run_and_check()

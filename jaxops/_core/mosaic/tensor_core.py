@@ -1,13 +1,13 @@
-"""Products of a matrix tile with up to 16 vectors by `mma.sync`, straight from registers.
+"""Products of a matrix tile with up to 16 vectors by `mma.sync`, both in registers.
 
 A sum does not depend on the order of its terms, so the elements that a thread loaded can stand
 in any slots of an MMA fragment, provided that the vectors use the same slots. That keeps loads
-16 bytes wide and needs no shared memory. Each warp takes its own share of the terms.
+16 bytes wide and needs no shuffles. Each warp takes its own share of the terms.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -126,12 +126,15 @@ class TensorCoreTile:
         shape = (WARPS, vectors.shape[0], matrix.shape[int(self.transposed)])
         if target_chip().interpreted:
             return self._interpret(matrix.T if self.transposed else matrix, vectors)
+        # Before Hopper, the tensor cores are reported to keep one bit fewer.
+        is_older = target_chip().compute_capability < (9, 0)
+        dot = functools.partial(_dot, chain=CHAINED_INSTRUCTIONS // (2 if is_older else 1))
         return plgpu.inline_mgpu(
             arg_types=(self.matrix_layout.mosaic, self.vectors_layout.mosaic),
             return_type=plgpu.ShapeDtypeStruct(
                 shape, np.dtype(np.float32), self.product_layout.mosaic
             ),
-        )(lambda _, matrix, vectors: self._emit(matrix, vectors, shape))(matrix, vectors)
+        )(lambda _, matrix, vectors: self._emit(dot, matrix, vectors, shape))(matrix, vectors)
 
     def _interpret(self, matrix: jax.Array, vectors: jax.Array) -> jax.Array:
         """The interpreter has no MMA."""
@@ -144,24 +147,28 @@ class TensorCoreTile:
         return jnp.einsum("oiwj,viwj->wvo", matrix, vectors, precision=lax.Precision.HIGHEST)
 
     def _emit(
-        self, matrix: mgpu.FragmentedArray, vectors: mgpu.FragmentedArray, shape: Shape
+        self,
+        dot: Callable[..., np.ndarray],
+        matrix: mgpu.FragmentedArray,
+        vectors: mgpu.FragmentedArray,
+        shape: Shape,
     ) -> mgpu.FragmentedArray:
         outputs = thread_elements(matrix).T if self.transposed else thread_elements(matrix)
         own_vectors = thread_elements(vectors)
         if self.matrix_is_left:
             pairs = outputs.reshape(-1, 2, outputs.shape[1])
             # The axes are the thread's vector, the neighbouring vectors, and its output.
-            sums = np.array([np.vstack([_dot(pair, v) for pair in pairs]).T for v in own_vectors])
+            sums = np.array([np.vstack([dot(pair, v) for pair in pairs]).T for v in own_vectors])
             return from_thread_elements(sums[:, : self.vector_lanes], shape, self.product_layout)
 
         # A thread holds one vector or two. A single one fills both halves of the fragment.
-        sums = np.stack([_dot(own_vectors, terms) for terms in outputs], 1)[: len(own_vectors)]
+        sums = np.stack([dot(own_vectors, terms) for terms in outputs], 1)[: len(own_vectors)]
         # A lane now has the sums of two neighbouring groups, each for `outputs_per_lane` outputs.
         in_order = sums.reshape(len(own_vectors), -1, self.outputs_per_lane, 2).swapaxes(2, 3)
         return from_thread_elements(in_order, shape, self.product_layout)
 
 
-def _dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+def _dot(left: np.ndarray, right: np.ndarray, chain: int) -> np.ndarray:
     """Multiplies a thread's one or two rows of terms by its one row, and its warp's likewise.
 
     A lane gets `[2, 2]` sums: of its own two rows, with the right rows of two adjacent groups.
@@ -174,9 +181,9 @@ def _dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     top, bottom, column = (as_array(as_words(row)) for row in (left[0], left[-1], right))
     operands = np.hstack([np.stack([top, bottom], 1).reshape(-1, 4), column.reshape(-1, 2)])
     chains = []
-    for start in range(0, len(operands), CHAINED_INSTRUCTIONS):
+    for start in range(0, len(operands), chain):
         total: Sequence[ir.Value] = [mgpu.c(0, float32)] * 4
-        for each in operands[start : start + CHAINED_INSTRUCTIONS]:
+        for each in operands[start : start + chain]:
             total = mgpu_utils.inline_ptx(
                 code, *each, *total, result_types=[float32] * 4, convergent=True
             )
