@@ -10,6 +10,12 @@ namespace {
 // A column's sums stay in registers for this many positions.
 constexpr int64_t kUnroll = 4;
 
+// Left to the hardware's prefetcher, a float32 norm of 16 by 3136 by 128 took 1.7 times as long.
+int64_t PrefetchDistance(ColumnTile tile, int64_t stride) {
+  constexpr int64_t kElementsAhead = 2048;
+  return std::max(kUnroll, kElementsAhead / tile.width) * stride;
+}
+
 // For each column, `kCount` sums. `add(position, column, lanes, sums)` adds the terms of a vector.
 template <int kCount, typename Add>
 std::array<std::vector<double>, kCount> SumColumns(const RowChunks& chunks, int64_t width,
@@ -71,11 +77,15 @@ void Forward(const NormCall& call, const RowChunks& chunks, ColumnTile tile) {
   const auto x = view_of(call.x), residual = view_of(call.residual), sum = view_of(call.sum),
              y = view_of(call.y);
   const auto normalised = residual ? sum : x;
-  const int64_t stride = call.stride;
+  const int64_t stride = call.stride, ahead = PrefetchDistance(tile, stride);
   const auto [squares] = SumColumns<1>(
       chunks, tile.width, [=](int64_t position, int64_t column, auto lanes, auto& sums) {
         const int64_t at = position * stride + column;
-        if (residual) sum.Store(at, lanes, x.Load(at, lanes) + residual.Load(at, lanes));
+        x.Prefetch(at + ahead);
+        if (residual) {
+          residual.Prefetch(at + ahead), sum.Prefetch(at + ahead);
+          sum.Store(at, lanes, x.Load(at, lanes) + residual.Load(at, lanes));
+        }
         const DoublePair value = ToDoubles(normalised.Load(at, lanes));
         sums[0].AddProduct(value, value);
       });
@@ -89,6 +99,7 @@ void Forward(const NormCall& call, const RowChunks& chunks, ColumnTile tile) {
       const float gain = weight ? weight[position] : 1, shift = bias ? bias[position] : -0.0f;
       ForEachVector(0, tile.width, [=, &inverse](int64_t column, auto lanes) {
         const int64_t at = position * stride + column;
+        normalised.Prefetch(at + ahead), y.Prefetch(at + ahead);
         const Floats x_hat =
             normalised.Load(at, lanes) * inverse.prescale[column] * inverse.factor[column];
         y.Store(at, lanes, x_hat * gain + shift);
@@ -104,10 +115,11 @@ void Backward(const NormBackwardCall& call, const RowChunks& chunks, ColumnTile 
       call, [&](const Array& array) { return ViewOfTile<kFormat>(array, call.dy, tile); });
   const auto x = views.x, dy = views.dy;
   const float* const weight = static_cast<const float*>(call.weight.Row(call.dy, tile.outer));
-  const int64_t stride = call.stride, width = tile.width;
+  const int64_t stride = call.stride, width = tile.width, ahead = PrefetchDistance(tile, stride);
   const auto [squares, products] =
       SumColumns<2>(chunks, width, [=](int64_t position, int64_t column, auto lanes, auto& sums) {
         const int64_t at = position * stride + column;
+        x.Prefetch(at + ahead), dy.Prefetch(at + ahead);
         const DoublePair value = ToDoubles(x.Load(at, lanes));
         sums[0].AddProduct(value, value);
         sums[1].AddProduct(value, ToDoubles(dy.Load(at, lanes) * (weight ? weight[position] : 1)));
