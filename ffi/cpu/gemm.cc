@@ -15,7 +15,7 @@ constexpr int kMostTaskVectors = 512, kFewestTaskVectors = 48;
 // A panel's terms of one vector, as float32 or as pairs of bfloat16. The padding puts the vectors
 // into different sets of the cache.
 using PanelVector = float[kPanelTerms + kWidth];
-using Totals = double[kPanelOutputs];
+using Products = float[kMostPanelOutputs];
 
 // Fetches pieces of rows into the second-level cache, a few at a time between products. The
 // hardware would not, because they are short and far apart.
@@ -40,9 +40,11 @@ class Prefetcher {
 // A few vectors, which meet all strips of a panel.
 struct Tile {
   const PanelVector* x;
-  // One for each vector. The first panel of a sum sets them, and the others add to them.
-  Totals* totals;
-  bool is_first;
+  // `totals[vector * packing.outputs + output]`. The first panel of a sum does not read them, and
+  // the last gives `products` instead.
+  double* totals;
+  Products* products;
+  bool is_first, is_last;
   int depth, strips;
   Prefetcher next_vectors, next_weights;
 };
@@ -52,15 +54,16 @@ void MultiplyTile(const Packing& packing, const WeightPanel& panel, Tile& tile) 
   const int64_t stride = packing.strip_stride, chunk_depth = packing.Depth(packing.chunk_terms);
   const int64_t depth = tile.depth;
   const PanelVector* const x = tile.x;
-  Totals* const totals = tile.totals;
-  const bool is_first = tile.is_first;
   const auto for_each_sum = [](auto visit) JAXOPS_INLINE_LAMBDA {
 #pragma GCC unroll 16
     for (int at = 0; at < kVectors * kTileStrips; ++at) visit(at / kTileStrips, at % kTileStrips);
   };
   for (int first = 0; first < tile.strips; first += kTileStrips) {
     const Floats* const weights = panel.Strip(first);
-    Floats chains[kVectors][kTileStrips] = {};
+    // With an initialiser, the compiler would use a string instruction, which is slow to start.
+    Floats chains[kVectors][kTileStrips], zero = {};
+    ComputeHere(zero);
+    for_each_sum([&](int v, int strip) JAXOPS_INLINE_LAMBDA { chains[v][strip] = zero; });
     for (int64_t at = 0, chunk = 0; at < depth; ++chunk) {
       tile.next_vectors.Step(), tile.next_weights.Step();
       Floats sums[kVectors][kTileStrips] = {};
@@ -81,11 +84,19 @@ void MultiplyTile(const Packing& packing, const WeightPanel& panel, Tile& tile) 
       // Otherwise the compiler gives registers to chains, and keeps some sums in memory.
       asm volatile("" : "+m"(chains));
     }
+    const bool is_first = tile.is_first, is_last = tile.is_last;
+    double* const totals = tile.totals + first * kWidth;
+    Products* const products = tile.products;
+    const int64_t outputs = packing.outputs;
     for_each_sum([&](int v, int strip) JAXOPS_INLINE_LAMBDA {
-      double* const to = totals[v] + (first + strip) * kWidth;
+      const int output = (first + strip) * kWidth;
+      double* const total = totals + v * outputs + strip * kWidth;
       DoublePair sum = ToDoubles(chains[v][strip]);
-      if (!is_first) sum.low += Read<Doubles>(to), sum.high += Read<Doubles>(to + kWidth / 2);
-      Write(to, sum.low), Write(to + kWidth / 2, sum.high);
+      if (!is_first) sum = sum + ReadDoubles(total);
+      if (is_last)
+        Write(products[v] + output, ToFloats(sum * ReadDoubles(panel.output_scales + output)));
+      else
+        Write(total, sum.low), Write(total + kWidth / 2, sum.high);
     });
   }
 }
@@ -108,9 +119,8 @@ class Multiplier {
   Multiplier(const GemvCall& call, const Packing& packing, int most_vectors)
       : call_(call),
         packing_(packing),
-        keeps_totals_(call.Terms() > kPanelTerms),
         panel_(packing),
-        totals_(new Totals[keeps_totals_ ? most_vectors : kTileVectors]) {}
+        totals_(new double[most_vectors * packing.outputs]) {}
 
   // Returns false if it gave up on factors that are too small for pairs.
   bool Run(const Matrix& matrix, Range outputs, Range vectors) {
@@ -129,27 +139,25 @@ class Multiplier {
           CeilDiv(strips, kTileStrips) * CeilDiv(terms.Size(), packing_.chunk_terms);
       const Range next_terms = terms_from(is_last ? 0 : terms.end);
       const Range next_outputs =
-          is_last ? Range{outputs.end, Min(call_.Outputs(), outputs.end + kPanelOutputs)} : outputs;
-      Tile tile{x_,
-                nullptr,
-                term == 0,
-                static_cast<int>(packing_.Depth(terms.Size())),
-                strips,
-                {},
-                {CodesOfPanel(matrix, next_outputs, next_terms), tiles * steps}};
+          is_last ? Range{outputs.end, Min(call_.Outputs(), outputs.end + packing_.outputs)}
+                  : outputs;
+      Tile tile{
+          x_,        nullptr, products_,
+          term == 0, is_last, static_cast<int>(packing_.Depth(terms.Size())),
+          strips,    {},      {CodesOfPanel(matrix, next_outputs, next_terms), tiles * steps}};
       for (int64_t number = 0, first = vectors.begin; number < tiles; ++number) {
         const int count = tile_size + (number < larger_tiles);
         Pieces own = PiecesOfVectors(matrix, {first, first + count}, terms);
         for (int v = 0; v < count; ++v)
           CopyVector(matrix, own.first + v * own.stride, terms, x_[v]);
-        tile.totals = &totals_[keeps_totals_ ? first - vectors.begin : 0];
+        tile.totals = &totals_[(first - vectors.begin) * packing_.outputs];
         const int64_t next = number + 1 < tiles ? first + count : vectors.begin;
         tile.next_vectors = {PiecesOfVectors(matrix, {next, next + kTileVectors},
                                              number + 1 < tiles ? terms : next_terms),
                              steps};
         TileKernel(packing_, count)(packing_, panel_, tile);
         for (int v = 0; v < count && is_last; ++v)
-          Store(matrix, first + v, outputs, tile.totals[v]);
+          matrix.StoreResults(first + v, outputs, products_[v]);
         first += count;
       }
       if (packing_.pairs && tiny_.Found()) return false;
@@ -185,20 +193,13 @@ class Multiplier {
     for (int64_t at = 0; at < count; ++at) to[at] *= matrix.TensorScale(terms.begin + at);
   }
 
-  void Store(const Matrix& matrix, int vector, Range outputs, const double* totals) const {
-    alignas(64) float products[kPanelOutputs];
-    std::transform(totals, totals + RoundUp(outputs.Size(), kWidth), panel_.output_scales, products,
-                   std::multiplies<>());
-    matrix.StoreResults(vector, outputs, products);
-  }
-
   const GemvCall& call_;
   const Packing& packing_;
-  const bool keeps_totals_;
   WeightPanel panel_;
-  std::unique_ptr<Totals[]> totals_;
+  std::unique_ptr<double[]> totals_;
   TinyFactors tiny_;
   alignas(64) PanelVector x_[kTileVectors];
+  alignas(64) Products products_[kTileVectors];
 };
 
 // Each sum has the same order in any task, so the tasks may depend on the number of threads.
@@ -214,7 +215,7 @@ bool Multiply(const Workers& workers, const GemvCall& call, const Packing& packi
     Multiplier multiplier(call, packing, CeilDiv(vectors, groups));
     while (task < end && !gave_up) {
       const int64_t tile = task % tiles, group = task / tiles % groups;
-      const int64_t count = std::min({end - task, tiles - tile, kPanelOutputs / kTileOutputs});
+      const int64_t count = std::min({end - task, tiles - tile, packing.outputs / kTileOutputs});
       const Range outputs{tile * kTileOutputs, Min(call.Outputs(), (tile + count) * kTileOutputs)};
       const Matrix matrix(call, padded, task / tiles / groups, false);
       if (!multiplier.Run(matrix, outputs,

@@ -22,6 +22,12 @@ ScalesGoOn PlaceScales(const GemvCall& call, bool pairs) {
   return pairs && !ScalesExactly(call) ? ScalesGoOn::kChunks : ScalesGoOn::kWeights;
 }
 
+int64_t PanelOutputs(const GemvCall& call) {
+  const int64_t wanted = std::clamp<int64_t>(kPanelTerms / call.Terms() * kFewestPanelOutputs,
+                                             kFewestPanelOutputs, kMostPanelOutputs);
+  return RoundUp(Min(call.Outputs(), wanted), kTileStrips * kWidth);
+}
+
 // The rows and the columns that hold these outputs and terms.
 std::pair<Range, Range> AsStored(const GemvCall& call, Range outputs, Range terms) {
   return call.transpose ? std::pair(terms, outputs) : std::pair(outputs, terms);
@@ -115,7 +121,7 @@ Packing::Packing(const GemvCall& call, bool pairs)
       chunk_terms(scales_go_on == ScalesGoOn::kChunks && !SharesScales(call, kChunkTerms)
                       ? kShortChunkTerms
                       : kChunkTerms),
-      strips(RoundUp(CeilDiv(Min(call.Outputs(), kPanelOutputs), kWidth), kTileStrips)),
+      outputs(PanelOutputs(call)),
       strip_stride(RoundUp(Depth(Min(call.Terms(), kPanelTerms)), kWidth) + 1) {
   WithDecoderInOrder(call.a.format, [&]<typename Decode>(const Decode&) {
     decode_rows = DecodeRows<Decode>;
@@ -135,7 +141,7 @@ Pieces CodesOfPanel(const Matrix& matrix, Range outputs, Range terms) {
 }
 
 WeightPanel::WeightPanel(const Packing& packing)
-    : packing_(packing), weights_(new Floats[packing.strips * packing.strip_stride]) {}
+    : packing_(packing), weights_(new Floats[packing.outputs / kWidth * packing.strip_stride]) {}
 
 void WeightPanel::Fill(const Matrix& matrix, Range outputs, Range terms, TinyFactors& tiny) {
   const GemvCall& call = matrix.call;
@@ -179,7 +185,7 @@ void WeightPanel::FillScales(const Matrix& matrix, Range outputs, Range terms) {
   ScaleCursor cursor;
   cursor.Start(call, matrix.entry, rows, columns);
   for (int chunk = 0; chunk < chunks; ++chunk)
-    std::fill_n(scales[chunk], packing_.strips, Floats());
+    std::fill_n(scales[chunk], packing_.outputs / kWidth, Floats());
   if (call.transpose) {
     for (int chunk = 0; chunk < chunks; ++chunk) {
       const float* const own = cursor.At(rows.begin + chunk * chunk_terms).scales;
@@ -201,7 +207,7 @@ void WeightPanel::FillScales(const Matrix& matrix, Range outputs, Range terms) {
 void WeightPanel::FillOutputScales(const Matrix& matrix, Range outputs) {
   const GemvCall& call = matrix.call;
   const bool varies = ScalesEachRow(call.tensor_scales);
-  std::fill_n(output_scales, kPanelOutputs,
+  std::fill_n(output_scales, packing_.outputs,
               packing_.sum_scale * (varies ? 1 : matrix.TensorScale(0)));
   for (int at = 0; at < outputs.Size() && varies && !call.transpose; ++at)
     output_scales[at] *= matrix.TensorScale(outputs.begin + at);

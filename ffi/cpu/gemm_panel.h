@@ -9,8 +9,9 @@ namespace jaxops {
 // So do chains of 16 and then of 32.
 inline constexpr int kChunkTerms = 32, kShortChunkTerms = 16;
 inline constexpr int kPanelTerms = 512;
-// In a transposed four-bit matrix, this is a cache line of each row.
-inline constexpr int kPanelOutputs = 128;
+// In a transposed four-bit matrix, the fewest are a cache line of each row. With few terms a panel
+// takes more, so that the results are written in longer runs.
+inline constexpr int kFewestPanelOutputs = 128, kMostPanelOutputs = kPanelTerms;
 // The strips that the kernel takes at once.
 inline constexpr int kTileStrips = 2;
 
@@ -50,7 +51,8 @@ struct Packing {
   bool pairs;
   ScalesGoOn scales_go_on;
   int chunk_terms;
-  int64_t strips;
+  // The most that a panel takes, which are whole tiles.
+  int64_t outputs;
   // The SIMD vectors from one strip to the next.
   int64_t strip_stride;
   // What the finished sums must be multiplied by, besides scales.
@@ -69,7 +71,7 @@ struct Pieces {
 
 Pieces CodesOfPanel(const Matrix& matrix, Range outputs, Range terms);
 
-// Up to `kPanelOutputs` by `kPanelTerms` weights, less their zero points.
+// The weights of some outputs for up to `kPanelTerms` terms, less their zero points.
 class WeightPanel {
  public:
   explicit WeightPanel(const Packing& packing);
@@ -79,9 +81,9 @@ class WeightPanel {
   const Floats* Strip(int strip) const { return weights_.get() + strip * packing_.strip_stride; }
 
   // `scales[chunk][strip]`, if they go on the chunks.
-  Floats scales[kPanelTerms / kShortChunkTerms][kPanelOutputs / kWidth];
+  Floats scales[kPanelTerms / kShortChunkTerms][kMostPanelOutputs / kWidth];
   // What the finished sums must be multiplied by. The first panel of a sum sets them.
-  alignas(64) double output_scales[kPanelOutputs];
+  alignas(64) double output_scales[kMostPanelOutputs];
 
  private:
   void FillScales(const Matrix& matrix, Range outputs, Range terms);

@@ -48,15 +48,17 @@ PaddedRows::PaddedRows(const GemvCall& call, int step) {
 
 bool Matrix::StoreResults(int vector, Range outputs, float* products) const {
   const Epilogue epilogue = call.EpilogueOf(entry, vector);
-  const RowView<kRuntimeFormat> y{epilogue.y, epilogue.y_format},
-      result{epilogue.result, epilogue.result_format};
-  Floats zeros = {};
-  ForEachVector(outputs.begin, outputs.end, [&](int64_t at, auto lanes) {
-    const Floats product = FloatRowView{products}.Load(at - outputs.begin, lanes);
-    result.Store(at, lanes, epilogue.Apply(product, [&] { return y.Load(at, lanes); }));
-    zeros += 0 * product;
+  Words differences = {};
+  WithSharedFormat({&call.result, &call.y}, [&](auto tag) {
+    const RowView<tag.value> y{epilogue.y, epilogue.y_format},
+        result{epilogue.result, epilogue.result_format};
+    ForEachVector(outputs.begin, outputs.end, [&](int64_t at, auto lanes) {
+      const Floats product = FloatRowView{products}.Load(at - outputs.begin, lanes);
+      result.Store(at, lanes, epilogue.Apply(product, [&] { return y.Load(at, lanes); }));
+      differences |= (Words)(product - product);
+    });
   });
-  const bool is_finite = Sum(zeros) == 0;
+  const bool is_finite = All((Mask)differences == 0);
   // After a shifted pass that fails, the whole call runs again with the general decoder.
   if (!is_finite && !shifts) RedoOverflows(vector, outputs, products);
   return is_finite;

@@ -213,7 +213,17 @@ struct DoublePair {
   JAXOPS_INLINE void AddProduct(DoublePair a, DoublePair b) {
     low += a.low * b.low, high += a.high * b.high;
   }
+  JAXOPS_INLINE DoublePair operator+(DoublePair b) const { return {low + b.low, high + b.high}; }
+  JAXOPS_INLINE DoublePair operator*(DoublePair b) const { return {low * b.low, high * b.high}; }
 };
+
+JAXOPS_INLINE DoublePair ReadDoubles(const double* from) {
+  return {Read<Doubles>(from), Read<Doubles>(from + kWidth / 2)};
+}
+
+JAXOPS_INLINE Floats ToFloats(DoublePair value) {
+  return __builtin_convertvector(BitCast<Vector<double>>(value), Floats);
+}
 
 JAXOPS_INLINE DoublePair ToDoubles(Floats value) {
   return BitCast<DoublePair>(__builtin_convertvector(value, Vector<double>));
