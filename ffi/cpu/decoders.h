@@ -13,7 +13,7 @@ namespace jaxops {
 template <int bits, int parts, bool interleaves>
 struct StepLayout {
   static constexpr int kBits = bits, kParts = parts, kStep = parts * kWidth;
-  static constexpr bool kInterleaves = interleaves;
+  static constexpr bool kInterleaves = interleaves, kGivesPairs = false;
   // Sums of what `Load` gives, times the vectors, must be multiplied by this.
   static constexpr float kSumScale = 1;
 
@@ -22,8 +22,8 @@ struct StepLayout {
     return bits < 8 ? count >> 1 : count * (bits / 8);
   }
 
-  // Whether `Load` has read a NaN as a number, so that the caller must set its sums to NaN.
-  JAXOPS_INLINE bool MissedNan() const { return false; }
+  // Whether `Load` has met what it cannot decode, so that the caller must set its sums to NaN.
+  JAXOPS_INLINE bool Failed() const { return false; }
 };
 
 // For formats that the processor converts directly.
@@ -62,7 +62,8 @@ class ShiftingDecoder : public StepLayout<8, 4, true> {
     return {top(even << 16), top(odd << 16), top(even), top(odd)};
   }
 
-  JAXOPS_INLINE bool MissedNan() const {
+  // It reads a NaN as a number.
+  JAXOPS_INLINE bool Failed() const {
     return _mm256_movemask_epi8(_mm256_cmpeq_epi8(largest_, _mm256_set1_epi8(-1)));
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/gemv.h"
+#include "cpu/pairs.h"
 
 namespace jaxops {
 
@@ -14,24 +15,6 @@ inline constexpr int kPanelTerms = 512;
 inline constexpr int kFewestPanelOutputs = 128, kMostPanelOutputs = kPanelTerms;
 // The strips that the kernel takes at once.
 inline constexpr int kTileStrips = 2;
-
-// The instruction for pairs takes subnormal factors and sums for zero. There are none if each
-// factor is zero or at least 2^-56, as every product is then a multiple of 2^-126.
-class TinyFactors {
- public:
-  JAXOPS_INLINE void Look(Words pairs) {
-    const Lanes less_one = ((Lanes)pairs & 0x7fff) - 1;
-    smallest_ = less_one < smallest_ ? less_one : smallest_;
-  }
-
-  bool Found() const { return !All((Mask)(smallest_ < kSmallest - 1) == 0); }
-
- private:
-  using Lanes = Vector<uint16_t, 2 * kWidth>;
-  static constexpr uint16_t kSmallest = (127 - 56) << 7;
-
-  Lanes smallest_ = Lanes() + kSmallest;
-};
 
 // Whether `Gemm` can multiply pairs of bfloat16, which is twice as fast as float32.
 bool MultipliesPairs(const GemvCall& call);

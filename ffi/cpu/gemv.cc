@@ -7,8 +7,7 @@ namespace jaxops {
 namespace {
 
 bool IsMatrixProduct(const GemvCall& call) {
-  // A dot product ends in a sum across lanes. For short rows, that costs more than transposing
-  // them.
+  // A dot product ends in a sum across lanes. On short rows, transposing costs less.
   const bool has_short_rows =
       !call.transpose && call.Terms() <= 8 * (call.Vectors() + 1) && call.Outputs() >= 4 * kWidth;
   return call.Vectors() > kMaxVectors || has_short_rows;
@@ -32,6 +31,26 @@ bool MultiplyShifted(const Workers& workers, GemvCall call) {
                  [](float f) { return f * kShiftingFactor; });
   call.x.data = scaled_x.data();
   return (call.transpose ? GemvDownColumns : GemvAlongRows)(workers, call, true);
+}
+
+bool CanPair(const GemvCall& call) {
+  const bool has_scales_by_word = call.scales.grid && call.scales.block_columns % 8 == 0;
+  return IsPacked(call.a.format) && !call.transpose && call.x.format == Format::kBF16 &&
+         has_scales_by_word && !HasTallBlocks(call) && HasFastPairs();
+}
+
+// Fails if an element of a vector is tiny, if the decoder failed, or if a sum is not finite.
+bool MultiplyPairs(const Workers& workers, GemvCall call) {
+  const int64_t count = call.x.Count(call.x.rank) / 2;
+  const FloatRowView pairs{call.x.data};
+  TinyFactors tiny;
+  ForEachVector(0, count, [&](int64_t at, auto lanes) { tiny.Look((Words)pairs.Load(at, lanes)); });
+  if (tiny.Found()) return false;
+  // Each pair takes the place of two floats.
+  const uint32_t* const first = static_cast<const uint32_t*>(call.x.data);
+  std::vector<uint64_t> spread(first, first + count);
+  call.x.data = spread.data(), call.x.format = Format::kF32;
+  return GemvAlongRows(workers, call, true);
 }
 
 }  // namespace
@@ -59,8 +78,8 @@ bool Matrix::StoreResults(int vector, Range outputs, float* products) const {
     });
   });
   const bool is_finite = All((Mask)differences == 0);
-  // After a shifted pass that fails, the whole call runs again with the general decoder.
-  if (!is_finite && !shifts) RedoOverflows(vector, outputs, products);
+  // If a faster decoder fails, the whole call runs again with the general one.
+  if (!is_finite && !is_prepared) RedoOverflows(vector, outputs, products);
   return is_finite;
 }
 
@@ -80,6 +99,7 @@ void Matrix::RedoOverflows(int vector, Range outputs, const float* products) con
 
 void Gemv(const Workers& workers, const GemvCall& given) {
   if (IsMatrixProduct(given)) return Gemm(workers, given);
+  if (CanPair(given) && MultiplyPairs(workers, given)) return;
   const AsFloat32 x(given.x);
   GemvCall call = given;
   call.x = x.array;

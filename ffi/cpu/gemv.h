@@ -10,10 +10,10 @@
 
 namespace jaxops {
 
-// `x` is float32. `shifts` picks the `ShiftingDecoder`, for which `x` must have been prepared.
-// They return whether all products were finite.
-bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts);
-bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts);
+// `x` is float32. If it was prepared for a faster decoder, they use that: the `ShiftingDecoder` for
+// fp8, and the `PairDecoder` for four bits. They return whether all products were finite.
+bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool is_prepared);
+bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool is_prepared);
 
 // For any number of vectors, in any format: a matrix product that decodes each weight once.
 void Gemm(const Workers& workers, const GemvCall& call);
@@ -78,10 +78,10 @@ struct Matrix {
   const char* a;
   // The first vector, if they are float32.
   const float* x;
-  // Whether `x` was prepared for the `ShiftingDecoder`, and so is not the caller's.
-  bool shifts;
+  // Whether `x` was prepared for a faster decoder, and so is not the caller's.
+  bool is_prepared;
 
-  Matrix(const GemvCall& call, const PaddedRows& padded, int64_t entry, bool shifts)
+  Matrix(const GemvCall& call, const PaddedRows& padded, int64_t entry, bool is_prepared)
       : call(call),
         padded(padded),
         entry(entry),
@@ -92,7 +92,7 @@ struct Matrix {
         a(static_cast<const char*>(call.a.data) +
           call.MatrixIndex(call.a, entry) * call.a.Size(-2) * row_bytes),
         x(static_cast<const float*>(call.x.Row(call.result, entry * call.Vectors()))),
-        shifts(shifts) {}
+        is_prepared(is_prepared) {}
 
   const char* Row(int64_t row) const { return padded.Safe(a + row * row_bytes); }
 

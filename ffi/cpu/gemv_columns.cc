@@ -127,7 +127,7 @@ struct Chain {
 // Stands in for the rows that a step lacks. A real row might hold an infinity.
 const float kZeros[kPanelSums] = {};
 
-// Adds a chain's products to a panel's sums. Returns whether the decoder missed a NaN.
+// Adds a chain's products to a panel's sums. Returns whether the decoder failed.
 template <typename Method, int kKnownVectors>
 bool AddChain(const Method& method, const Chain& given_chain, const Panel& given_panel) {
   using Decode = Method::Decode;
@@ -167,7 +167,7 @@ bool AddChain(const Method& method, const Chain& given_chain, const Panel& given
                                     copies ? 0 : step, panel, {begin, Min(width, end)}, panel.sums);
     }
   }
-  return decoder.MissedNan();
+  return decoder.Failed();
 }
 
 // What the code around `AddChain` needs to know of a method.
@@ -239,21 +239,21 @@ void AddRows(const PanelKernel& kernel, const Matrix& matrix, Range range, Range
     for (int r = 0; r < kRows; ++r)
       __builtin_prefetch(matrix.a + (range.begin + r * apart) * matrix.row_bytes + at);
   }
-  bool missed_nan = false;
+  bool failed = false;
   alignas(64) Terms x[kMaxVectors];
   Chain chain{matrix, range.begin, 0, apart, range.end, cursors, x};
   for (; chain.first < stop; chain.first += kChainSteps) {
     chain.steps = Min(kChainSteps, stop - chain.first);
     GatherTerms(chain, scaled && !panel.block);
     std::fill_n(sums, count + kernel.step, 0);
-    missed_nan |= kernel.add_chain(chain, panel);
+    failed |= kernel.add_chain(chain, panel);
     for (int64_t first = 0; first < count && tall.scales; first += panel.stride) {
       for (int64_t at = 0; at < panel.stride; ++at)
         totals[first + at] += double{sums[first + at]} * tall.scales[at];
     }
     for (int64_t at = 0; at < count && !tall.scales; ++at) totals[at] += sums[at];
   }
-  if (missed_nan) std::fill_n(totals, count, NAN);
+  if (failed) std::fill_n(totals, count, NAN);
 }
 
 void SumPanel(const PanelKernel& kernel, const Matrix& matrix, Range rows, Range columns,
@@ -283,7 +283,7 @@ bool StorePanel(const PanelKernel& kernel, const Matrix& matrix, Range panel, do
   return is_finite;
 }
 
-bool ForAllPanels(const Workers& workers, const GemvCall& call, bool shifts,
+bool ForAllPanels(const Workers& workers, const GemvCall& call, bool is_prepared,
                   const PanelKernel& kernel) {
   const int vectors = call.Vectors();
   const int64_t outputs = call.Outputs(), terms = call.Terms();
@@ -303,7 +303,7 @@ bool ForAllPanels(const Workers& workers, const GemvCall& call, bool shifts,
   const PaddedRows padded(call, kernel.put_in_order ? kernel.step : 1);
   std::atomic<bool> is_finite = true;
   const auto store = [&](int64_t panel, double* totals) {
-    const Matrix matrix(call, padded, panel / CeilDiv(outputs, width), shifts);
+    const Matrix matrix(call, padded, panel / CeilDiv(outputs, width), is_prepared);
     if (!StorePanel(kernel, matrix, columns_of(panel), totals)) is_finite = false;
   };
   workers.Run(panels * parts, MatrixBytes(call), [&](int64_t task) {
@@ -311,7 +311,7 @@ bool ForAllPanels(const Workers& workers, const GemvCall& call, bool shifts,
     double own[kPanelSums];
     double* const totals = parts > 1 ? partials.get() + task * vectors * width : own;
     const Range rows{begin, Min(terms, begin + task_rows)};
-    SumPanel(kernel, Matrix(call, padded, panel / CeilDiv(outputs, width), shifts), rows,
+    SumPanel(kernel, Matrix(call, padded, panel / CeilDiv(outputs, width), is_prepared), rows,
              columns_of(panel), totals);
     if (parts == 1) store(panel, totals);
   });
@@ -330,10 +330,10 @@ bool ForAllPanels(const Workers& workers, const GemvCall& call, bool shifts,
 
 }  // namespace
 
-bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) {
+bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool is_prepared) {
   bool is_finite = true;
   const bool scaled = call.scales.grid && !HasTallBlocks(call);
-  WithMethod(call, shifts, scaled, [&]<typename Method>(const Method& method) {
+  WithMethod(call, is_prepared, scaled, [&]<typename Method>(const Method& method) {
     using Decode = Method::Decode;
     static_assert(kLongestStep % Decode::kStep == 0);
     const auto add_chain = std::bind_front(
@@ -342,7 +342,7 @@ bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool shifts) 
         Decode::kInterleaves ? TransposeEach<Decode::kParts, kWidth, double> : nullptr;
     const auto arrange =
         Decode::kInterleaves ? TransposeEach<kWidth, Decode::kParts, float> : nullptr;
-    is_finite = ForAllPanels(workers, call, shifts,
+    is_finite = ForAllPanels(workers, call, is_prepared,
                              {add_chain, put_in_order, arrange, MapColumns(call), Decode::kStep,
                               Method::kScaleBoost, Method::kSumScale});
   });

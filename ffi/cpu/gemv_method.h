@@ -3,6 +3,7 @@
 
 #include "cpu/block_scales.h"
 #include "cpu/decoders.h"
+#include "cpu/pairs.h"
 
 // For the lambdas of inner loops, which are too large for the compiler to inline by itself.
 #define JAXOPS_INLINE_LAMBDA __attribute__((always_inline))
@@ -135,13 +136,13 @@ void WithIntegerMethod(const GemvCall& call, bool scaled, int64_t block, auto us
 }
 
 // Calls `use(method)`. `scaled` says whether the kernel's loops are to apply the block scales.
-void WithMethod(const GemvCall& call, bool shifts, bool scaled, auto use) {
+void WithMethod(const GemvCall& call, bool is_prepared, bool scaled, auto use) {
   const Format format = call.a.format;
   const int64_t block = scaled && call.scales.grid.Size(-1) > 1 ? call.scales.block_columns : 0;
   if constexpr (ShiftingDecoder::kInterleaves) {
-    if (shifts && call.Vectors() == 1 && !MakesLongRuns<ShiftingDecoder>(block))
+    if (is_prepared && call.Vectors() == 1 && !MakesLongRuns<ShiftingDecoder>(block))
       return use(Method<ShiftingDecoder, Scaling::kByLane>(call));
-    if (shifts) return use(Method<ShiftingDecoder, Scaling::kByRunOfSteps>(call));
+    if (is_prepared) return use(Method<ShiftingDecoder, Scaling::kByRunOfSteps>(call));
   }
   if (IsFloat(format)) {
     return WithFloatFormat(format, [&](auto tag) { WithFloatMethod<tag.value>(call, block, use); });
@@ -155,6 +156,16 @@ void WithMethod(const GemvCall& call, bool shifts, bool scaled, auto use) {
       return use(Method<Decode, Scaling::kByRunOfSteps>(call));
   }
   WithIntegerMethod<IntegerDecoder<8>>(call, scaled, block, use);
+}
+
+// Only dot products can take pairs.
+void WithDotMethod(const GemvCall& call, bool is_prepared, bool scaled, auto use) {
+#if defined(__AVX512F__)
+  if (is_prepared && call.zero_points.grid)
+    return use(Method<PairDecoder, Scaling::kByLane, true>(call));
+  if (is_prepared) return use(Method<PairDecoder, Scaling::kByLane>(call));
+#endif
+  WithMethod(call, is_prepared, scaled, use);
 }
 
 }  // namespace jaxops

@@ -69,7 +69,23 @@ JAXOPS_INLINE void AddStep(const Method& method, const Tile<kRows, kVectors>& ti
                            JAXOPS_INLINE_LAMBDA { return load_row(from, zero_point...); },
                        tile.scales[r], at);
   };
-  if constexpr (Decode::kParts == 2) {
+  if constexpr (Decode::kGivesPairs) {
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const auto pairs = step_of(r);
+      const Floats scales = method.StepScales(tile.scales[r], at);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        Floats sum = {};
+#pragma GCC unroll 4
+        for (int pair = 0; pair < 4; ++pair) {
+          const Floats x = load_vector(tile.vectors[v] + at, 2 * pair * kWidth);
+          AddPairProducts(sum, pairs[pair], (Words)x);
+        }
+        sums[r][v] += sum * scales;
+      }
+    }
+  } else if constexpr (Decode::kParts == 2) {
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
       const auto values = step_of(r);
@@ -121,8 +137,9 @@ JAXOPS_INLINE void DotTile(const Method& method, typename Method::Decode& decode
   using Decode = Method::Decode;
   const bool scales_runs = Method::kScalesRuns && Decode::kBits <= 8 && block;
   // Where a step has its own sum of up to 8 products, a chain of 24 such sums is as accurate.
-  constexpr int64_t kTerms =
-      Method::kScalesSteps && ScalesStepSums(kVectors) ? 24 * Decode::kStep : kSegment;
+  constexpr bool kSumsSteps =
+      Decode::kGivesPairs || (Method::kScalesSteps && ScalesStepSums(kVectors));
+  constexpr int64_t kTerms = kSumsSteps ? 24 * Decode::kStep : kSegment;
   for (int64_t at = 0, block_number = 0, block_end = scales_runs ? block : terms; at < terms;) {
     Floats chains[kRows * kVectors] = {};
     for (int segment = 0; segment < kSegmentsInChain && at < terms; ++segment) {
@@ -214,7 +231,7 @@ void DotRows(const Method& method, const Matrix& matrix, Vectors x, bool scaled,
       auto decoder = method.decoder;
       Vector<double, 4> totals[kRows * kVectors / 4] = {};
       DotTile(method, decoder, tile, length, block, totals);
-      const double sum_scale = decoder.MissedNan() ? NAN : Method::kSumScale;
+      const double sum_scale = decoder.Failed() ? NAN : Method::kSumScale;
       // Repeats of the last row or vector store the same product again.
 #pragma GCC unroll 16
       for (int at = 0; at < kRows * kVectors; ++at) {
@@ -228,7 +245,7 @@ void DotRows(const Method& method, const Matrix& matrix, Vectors x, bool scaled,
 
 // Calls `dot(matrix, x, rows, products)` on all rows of all matrices, and stores the results.
 template <int kParts>
-bool ForAllRows(const Workers& workers, const GemvCall& call, bool shifts, bool interleaves,
+bool ForAllRows(const Workers& workers, const GemvCall& call, bool is_prepared, bool interleaves,
                 const std::function<void(const Matrix&, Vectors, Range, float*)>& dot) {
   const bool scales_vectors = HasTallBlocks(call);
   const int64_t terms = call.Terms(), step_bytes = kRowsInStep * RowBytes(call);
@@ -269,7 +286,7 @@ bool ForAllRows(const Workers& workers, const GemvCall& call, bool shifts, bool 
     for (int64_t entry = first / parts; entry * parts < last; ++entry) {
       const int64_t begin = std::max<int64_t>(0, first - entry * parts) * task_rows;
       const int64_t end = Min(call.Outputs(), (last - entry * parts) * task_rows);
-      const Matrix matrix(call, padded, entry, shifts);
+      const Matrix matrix(call, padded, entry, is_prepared);
       own.Fill(matrix.x);
       ArrangedVectors<kParts>& x = is_shared ? shared : own;
       if (scales_vectors) {
@@ -286,17 +303,17 @@ bool ForAllRows(const Workers& workers, const GemvCall& call, bool shifts, bool 
 
 }  // namespace
 
-bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool shifts) {
+bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool is_prepared) {
   const bool scaled = call.scales.grid && !HasTallBlocks(call);
   bool is_finite = true;
-  WithMethod(call, shifts, scaled, [&]<typename Method>(const Method& method) {
+  WithDotMethod(call, is_prepared, scaled, [&]<typename Method>(const Method& method) {
     using Decode = Method::Decode;
     constexpr int kRowsOfFour = kWidth == 16 ? 4 : 2;
     const auto dot = call.Vectors() == 1   ? DotRows<Method, 4, 1>
                      : call.Vectors() == 2 ? DotRows<Method, 4, 2>
                                            : DotRows<Method, kRowsOfFour, 4>;
     is_finite = ForAllRows<Decode::kParts>(
-        workers, call, shifts, Decode::kInterleaves,
+        workers, call, is_prepared, Decode::kInterleaves,
         [&](const Matrix& matrix, Vectors x, Range rows, float* products) {
           dot(method, matrix, x, scaled, rows, products);
         });

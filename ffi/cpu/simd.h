@@ -250,29 +250,6 @@ JAXOPS_INLINE void Transpose(Floats (&square)[kWidth]) {
   if constexpr (kSize > 1) Transpose<kSize / 2>(square);
 }
 
-// A lane of `Words` can hold a pair of bfloat16, with the first in its low half.
-#if defined(__AVX512F__)
-// Only AMD's cores are known to multiply pairs faster than floats.
-inline bool HasFastPairs() {
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
-}
-
-// In assembly, so that the compiler may not use this feature anywhere else.
-JAXOPS_INLINE void AddPairProducts(Floats& sums, Words a, Words b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-}
-
-// Pairs each even element of two vectors with its neighbour. Bfloat16 must hold them exactly.
-JAXOPS_INLINE Words PairNeighbours(Floats first, Floats second) {
-  const Mask high_halves = LaneNumbers() * 0x40004 + 0x30001;
-  return (Words)_mm512_permutex2var_epi16((__m512i)first, (__m512i)high_halves, (__m512i)second);
-}
-#else
-inline bool HasFastPairs() { return false; }
-inline void AddPairProducts(Floats&, Words, Words) { __builtin_unreachable(); }
-inline Words PairNeighbours(Floats, Floats) { __builtin_unreachable(); }
-#endif
-
 template <Format format>
 JAXOPS_INLINE Floats LoadVector(const void* from) {
   if constexpr (format == Format::kF32)

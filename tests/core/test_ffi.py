@@ -196,6 +196,7 @@ for recipe in (jaxops.Int8(), jaxops.Int4(), jaxops.Nvfp4(), jaxops.Int4((40, 3)
     q = jaxops.quantize(x[:, :1000], recipe)
     results += [q @ x[0, :1000], x[:3, :1000] @ q.T, x[:, 0] @ q]
     results += [x[:200, :1000].astype("bfloat16") @ q.T, x[:, :100].T @ q]
+    results.append(q @ x[0, :1000].astype("bfloat16"))
 results.append(jaxops.gemv(x[:40], x))
 print(hashlib.sha256(b"".join(np.asarray(each).tobytes() for each in results)).hexdigest())
 """

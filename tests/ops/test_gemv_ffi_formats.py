@@ -75,9 +75,10 @@ def test_every_code_is_exact_in_every_place(dtype, has_zero_points, width):
     identity = np.eye(256, dtype="float32")
     for trans, expected in (("N", oracle.exact(a).T), ("T", oracle.exact(a))):
         product = functools.partial(gemv, a, trans=trans)
-        in_passes = jax.lax.map(product, identity.reshape(16, 16, 256)).reshape(256, 256)
-        for result in (in_passes, product(identity), product(identity.astype("bfloat16"))):
-            np.testing.assert_array_equal(result, expected)
+        for x in (identity, identity.astype("bfloat16")):
+            in_passes = jax.lax.map(product, x.reshape(16, 16, 256)).reshape(256, 256)
+            np.testing.assert_array_equal(in_passes, expected)
+            np.testing.assert_array_equal(product(x), expected)
 
 
 @pytest.mark.parametrize("scale_dtype", ["float8_e8m0fnu", "float8_e4m3fn"])
@@ -109,6 +110,34 @@ def test_every_scale_of_one_byte(scale_dtype):
 )
 def test_blocks_and_the_edges_of_tiles(kind, shape, block, counts):
     check_both_orders(weights(kind, shape, block), counts)
+
+
+@pytest.mark.parametrize("kind", [*FORMATS[2:5], ("int4", True, "float32")], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "block"), [((70, 4360), (1, 32)), ((13, 8), (1, 8)), ((35, 584), (3, 584))], ids=str
+)
+def test_four_bits_with_bfloat16_vectors(kind, shape, block):
+    """Some processors multiply these in pairs."""
+    check_both_orders(weights(kind, shape, block), [1, 2, 7], dtype="bfloat16")
+
+
+@pytest.mark.parametrize(("dtype", "lowest"), [("uint4", 0), ("int4", -8)])
+@pytest.mark.parametrize("reach", [(0, 16), (0, 17), (-1, 15)], ids=str)
+def test_pairs_are_exact_with_zero_points_in_and_past_the_codes_range(dtype, lowest, reach):
+    rows, columns = np.indices((18 * 16, 256))
+    zero_point = zero_points(lowest + np.clip(rows // 16 - (reach[0] < 0), *reach), dtype)[:, ::8]
+    values, scale = from_codes(rows + columns, dtype), np.ones(zero_point.shape, "float32")
+    a = Quantized(values, scale, (1, 8), zero_point=zero_point)
+    identity = np.eye(16, 256, dtype="bfloat16")
+    np.testing.assert_array_equal(gemv(a, identity), oracle.exact(a).T[:16])
+
+
+@pytest.mark.parametrize("size", [2.0**-122, 3e37])
+def test_pairs_take_the_smallest_and_the_largest_vectors(size):
+    a = weights(FORMATS[2], (9, 256), (1, 32), tensor_scale=1 / size)
+    x = (np.random.default_rng(0).uniform(1, 2, 256) * size).astype("bfloat16")
+    x[::2] /= 32
+    oracle.check_gemv(np.asarray(gemv(a, x)), a, x)
 
 
 @each_format
@@ -146,8 +175,8 @@ def test_a_nan_scale_spoils_only_the_sums_that_its_block_is_in(width):
 def test_long_sums_of_one_value(shape, width):
     scale = np.full((shape[0], -(-shape[1] // width)), 1.1, "float32")
     a, trans = Quantized(np.full(shape, 7, "int4"), scale, (1, width)), "NT"[shape[1] == 8]
-    for count in (1, 3):
-        x = np.full((count, 140000), 1.1, "float32")
+    for count, dtype in ((1, "float32"), (3, "float32"), (3, "bfloat16")):
+        x = np.full((count, 140000), 1.1, dtype)
         oracle.check_gemv(np.asarray(gemv(a, x, trans=trans)), a, x, trans=trans)
 
 
