@@ -9,9 +9,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops._core.quantized import Quantized
+from jaxops.testing._leaves import chunks, fail, is_quantized
 from jaxops.testing._ulp import Array, align, aligned_error, scaled
 
-_CHUNK_ELEMENTS = 2**16
 _BIN_EDGES = (0.0, 0.5, *(2.0**power for power in range(11)), np.inf)
 
 
@@ -86,48 +86,45 @@ def ulp_report(
     return sum((report for report, _ in _chunks(actual, reference, magnitude)), UlpReport())
 
 
-def assert_max_ulp(actual: Any, reference: Any, max_ulp: float, *, magnitude: Any = None) -> None:
+def assert_max_ulp(
+    actual: Any, reference: Any, max_ulp: Any, *, magnitude: Any = None, err_msg: str = ""
+) -> None:
     """Raises `AssertionError` if any element's `ulp_error` is above `max_ulp`.
 
     `actual` may be a pytree of arrays, with a `reference` of the same structure. `magnitude` then
-    has that structure too, or is one value for all.
+    has that structure too, or is one value for all. `max_ulp` is a number, or a pytree with one for
+    each leaf or subtree. `err_msg` becomes the first line of a failure's message.
 
     Example:
       >>> jaxops.testing.assert_max_ulp({"y": jnp.float32(1) / 3}, {"y": 1 / 3}, 0.5)
     """
-    if not max_ulp >= 0:
+    leaves, tree = jax.tree.flatten_with_path(actual, is_quantized)
+    bounds = tree.flatten_up_to(jax.tree.broadcast(max_ulp, tree.unflatten([0] * len(leaves))))
+    if not all(bound >= 0 for bound in bounds):
         raise ValueError(f"max_ulp={max_ulp} must be zero or more.")
-    leaves, tree = jax.tree.flatten_with_path(actual, _is_quantized)
     references = tree.flatten_up_to(reference)
-    is_shared = magnitude is None or jax.tree_util.all_leaves([magnitude], _is_quantized)
+    is_shared = magnitude is None or jax.tree_util.all_leaves([magnitude], is_quantized)
     magnitudes = [magnitude] * len(leaves) if is_shared else tree.flatten_up_to(magnitude)
     failures = []
-    for (path, leaf), truth, size in zip(leaves, references, magnitudes, strict=True):
+    for (path, leaf), truth, size, bound in zip(
+        leaves, references, magnitudes, bounds, strict=True
+    ):
         report, failed = UlpReport(), 0
         for part, errors in _chunks(leaf, truth, size):
-            report, failed = report + part, failed + int(np.count_nonzero(errors > max_ulp))
+            report, failed = report + part, failed + int(np.count_nonzero(errors > bound))
         if failed:
             failures.append(
                 f"actual{jax.tree_util.keystr(path)}: {failed} of {report.count} elements are "
-                f"off by more than {max_ulp} ULP: {report}"
+                f"off by more than {bound} ULP: {report}"
             )
-    if failures:
-        raise AssertionError("\n".join(failures))
-
-
-def _is_quantized(node: Any) -> bool:
-    return isinstance(node, Quantized)
+    fail(failures, err_msg)
 
 
 def _chunks(actual: Any, reference: Any, magnitude: Any) -> Iterator[tuple[UlpReport, Array]]:
     arrays = align(actual, reference, magnitude)
-    shape, size = arrays["actual"].shape, arrays["actual"].size
-    flats = {
-        name: array.reshape(-1) if array.flags.c_contiguous else array.flat
-        for name, array in arrays.items()
-    }
-    for start in range(0, size, _CHUNK_ELEMENTS):
-        parts = {name: flat[start : start + _CHUNK_ELEMENTS] for name, flat in flats.items()}
+    shape = arrays["actual"].shape
+    for start, pieces in chunks(list(arrays.values())):
+        parts = dict(zip(arrays, pieces, strict=True))
         errors = aligned_error(**parts)
         worst = int(errors.argmax())
         values = parts["actual"]

@@ -44,6 +44,7 @@ def sweep(
     max_ulp: Tolerance | None = None,
     atol: Tolerance | None = None,
     rtol: Tolerance | None = None,
+    flushes_subnormals: bool = False,
     samples: int = 2**20,
     seed: int = 0,
 ) -> SweepReport:
@@ -61,6 +62,8 @@ def sweep(
       dtype: Of the inputs: real floats or integers.
       arity: 1, 2 or 3.
       domain: `(low, high)`, both included, or one such pair or None for each argument.
+      flushes_subnormals: Allows `fn` to take subnormal inputs for zero, and to give zero for a
+        subnormal result, as XLA does on a CPU.
       samples: How many random inputs to add when the sweep is not exhaustive.
 
     Example:
@@ -85,6 +88,9 @@ def sweep(
             with np.errstate(all="ignore"):
                 arguments: list[Array] = [values.astype(wide) for values in batch]
                 expected = np.broadcast_to(reference(*arguments), actual.shape)
+                if flushes_subnormals:
+                    flushed = map(_flush, arguments, [dtype] * arity)
+                    expected = _nearest(actual, [expected, reference(*flushed)])
                 failed = _failures(actual, expected, arguments, max_ulp, atol, rtol)
             report = _merge(report, actual, expected, *arguments)
             failures = _merge(failures, *(each[failed] for each in (actual, expected, *arguments)))
@@ -115,6 +121,18 @@ def _arguments(dtype: np.dtype[Any], arity: int, domain: Any, samples: int) -> l
         if not len(argument.special_values if every is None else every):
             raise ValueError(f"domain={argument.bounds} has no {dtype} at its ends; widen it.")
     return arguments
+
+
+def _flush(values: Array, dtype: np.dtype[Any]) -> Array:
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return values
+    return np.where(abs(values) < float(jnp.finfo(dtype).smallest_normal), values * 0, values)
+
+
+def _nearest(actual: Array, references: list[Array]) -> Array:
+    """Of the references and their flushed values, the one that each result is nearest to."""
+    allowed = np.broadcast_arrays(*references, *(_flush(each, actual.dtype) for each in references))
+    return np.choose(np.argmin([ulp_error(actual, each) for each in allowed], 0), allowed)
 
 
 def _failures(actual: Array, expected: Array, arguments: list[Array], *tolerances: Any) -> Array:
