@@ -25,7 +25,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
-collect_ignore = [] if importlib.util.find_spec("flax") else ["jaxops/nnx.py", "tests/test_nnx.py"]
+collect_ignore = [] if importlib.util.find_spec("flax") else ["jaxops/nnx", "tests/nnx"]
 # This script runs under the release whose files it writes, and needs Orbax.
 collect_ignore.append("tests/stored/write.py")
 

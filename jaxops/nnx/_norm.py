@@ -1,4 +1,4 @@
-"""A drop-in for Flax's RMSNorm. It needs the `flax` extra."""
+"""A drop-in for Flax's RMSNorm."""
 
 import jax
 import jax.numpy as jnp
