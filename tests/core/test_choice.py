@@ -54,10 +54,7 @@ def test_other_platforms_get_the_reference():
             lambda **o: jaxops.gemv(jnp.ones((2, 2), "complex64"), jnp.ones(2), **o),
             "a is complex64",
         ),
-        (
-            lambda **o: jaxops.gemv(jnp.ones((2, 2), "float16"), jnp.ones((17, 2), "float16"), **o),
-            "17 vectors",
-        ),
+        (lambda **o: jaxops.gemv(jnp.ones((2, 2)), jnp.ones((17, 2)), **o), "17 vectors"),
         (lambda **o: jaxops.allclose(jnp.ones((2, 1)), jnp.ones(2), **o), "neither a scalar"),
     ],
 )

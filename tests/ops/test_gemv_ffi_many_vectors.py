@@ -113,3 +113,19 @@ def test_the_default_choice(is_quantized, count, out_dtype, expected):
     x = normal(0, (count, 512), "bfloat16")
     (call,) = jaxops.explain(lambda a, x: jaxops.gemv(a, x, out_dtype=out_dtype), a, x)
     assert call.implementation == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "terms", "count", "expected"),
+    [
+        ("float32", 256, 17, "xla"),
+        ("float32", 264, 17, "ffi"),
+        ("float16", 264, 17, "ffi"),
+        ("float16", 264, 700, "xla"),
+    ],
+)
+def test_plain_matrices_go_to_xla_where_one_dot_serves(dtype, terms, count, expected):
+    (call,) = jaxops.explain(
+        jaxops.gemv, normal(0, (64, terms), dtype), normal(1, (count, terms), dtype)
+    )
+    assert call.implementation == expected
