@@ -1,5 +1,6 @@
 """The flags that the scripts share, and the loop that checks and times their cases."""
 
+import dataclasses
 import functools
 import importlib.util
 import itertools
@@ -40,6 +41,10 @@ _LONG_CALL_SECONDS = 0.01
 # A peer that is slower gets fewer repeats.
 _PEER_SECONDS = 1.0
 _FEWEST_REPEATS = 3
+# A shared CPU's speed drifts by a third within seconds. So there the contenders and the plain read
+# take turns, and each keeps its best round.
+_CPU_ROUNDS = 3
+_READ_REPEATS = 9
 _PEER_PACKAGES = {
     "xla": "jax",
     "numpy": "numpy",
@@ -105,26 +110,35 @@ def _measure(case: Case) -> report.Result:
     copies = jax.block_until_ready([first, *(jax.tree.map(jnp.copy, first) for _ in others)])
     expected = jax.block_until_ready(case.contenders[1].fn(*first))
     seconds: dict[str, float] = {}
+    fastest: dict[str, Callable[[], float]] = {}
+    takes_turns = not on_gpu() and not case.is_program
     for contender in case.contenders:
         is_ours = contender.name == "jaxops"
         if _PEERS.value == ["none"] and not is_ours:
             continue
         once = _check(case, contender, jax.block_until_ready(contender.prepare(*first)), expected)
         best = seconds.get(contender.name, math.inf)
-        if _is_far_behind(once, best * case.steps):
+        if _is_far_behind(once, best):
             continue
         affordable = math.inf if is_ours else max(_FEWEST_REPEATS, _PEER_SECONDS // once)
         repeats = int(min(_REPEATS.value, affordable))
         prepared = [contender.prepare(*arguments) for arguments in copies]
-        time = _time(contender, prepared, repeats, wall=case.is_program)
-        seconds[contender.name] = min(best, time / case.steps)
+        measure = functools.partial(_time, contender, prepared, repeats, wall=case.is_program)
+        seconds[contender.name] = min(best, measure())
+        if takes_turns and seconds[contender.name] < best:
+            fastest[contender.name] = measure
+    sizes = case.bytes_read // case.steps, case.bytes_written // case.steps
+    limit = _ceilings().limit(*sizes)
+    for _ in range(_CPU_ROUNDS - 1 if takes_turns else 0):
+        seconds = {name: min(seconds[name], measure()) for name, measure in fastest.items()}
+        limit = min(limit, _ceilings().limit(*sizes))
     calls = jaxops.explain(case.contenders[0].fn, *copies[0])
     return report.Result(
         case.label,
         "+".join(dict.fromkeys(call.implementation for call in calls)),
         (case.bytes_read + case.bytes_written) // case.steps,
-        _limit(case.bytes_read // case.steps, case.bytes_written // case.steps),
-        seconds,
+        limit,
+        {name: time / case.steps for name, time in seconds.items()},
     )
 
 
@@ -167,25 +181,39 @@ def _check(case: Case, contender: Contender, arguments: Sequence[Any], expected:
     return timeit.timeit(lambda: contender.wait(contender.fn(*arguments)), number=1)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Ceilings:
+    """The seconds of an empty launch, and of each byte copied and each byte read."""
+
+    launch: float
+    per_byte_copied: float
+    per_byte_read: Callable[[], float]
+    """On a CPU, each call measures it again."""
+
+    def limit(self, bytes_read: int, bytes_written: int) -> float:
+        """The time of a plain copy of the bytes written, and a plain read of the other bytes."""
+        only_read = max(0, bytes_read - bytes_written)
+        return self.launch + bytes_written * self.per_byte_copied + only_read * self.per_byte_read()
+
+
 @functools.cache
-def _ceilings() -> tuple[float, float, float]:
-    """The seconds of an empty launch, and of each byte read and each byte copied."""
+def _ceilings() -> _Ceilings:
     size = 2**31 if on_gpu() else 2**28
     large = jax.random.normal(jax.random.key(0), (size // 2**14, 2**12), jnp.float32)
     copy = Contender("copy", jax.jit(jnp.negative))
     launch = _time(copy, [(large[0, :1],)])
-    read = _time(Contender("read", jax.jit(lambda array: array.sum(1))), [(large,)])
-    if not on_gpu():
-        # BLAS reads up to twice as fast as XLA's sum does.
-        blas = with_numpy(lambda array: array @ np.ones(array.shape[1], array.dtype))
-        read = min(read, _time(blas, [blas.prepare(large)]))
     # On a CPU, a result of the full size may be fresh memory, and page faults would be timed.
     pieces = [(piece,) for piece in jnp.split(large, 1 if on_gpu() else 32)]
-    return launch, (read - launch) / size, (_time(copy, pieces) - launch) * len(pieces) / size
+    per_byte_copied = (_time(copy, pieces) - launch) * len(pieces) / size
 
+    def read(reader: Contender, repeats: int = 0) -> float:
+        return (_time(reader, [reader.prepare(large)], repeats) - launch) / size
 
-def _limit(bytes_read: int, bytes_written: int) -> float:
-    """The time of a plain copy of the bytes written, and a plain read of the other bytes."""
-    launch, per_byte_read, per_byte_copied = _ceilings()
-    only_read = max(0, bytes_read - bytes_written)
-    return launch + bytes_written * per_byte_copied + only_read * per_byte_read
+    xla_sum = Contender("read", jax.jit(lambda array: array.sum(1)))
+    if on_gpu():
+        per_byte_read = read(xla_sum)
+        return _Ceilings(launch, per_byte_copied, lambda: per_byte_read)
+    # BLAS reads up to twice as fast as XLA's sum does.
+    blas = with_numpy(lambda array: array @ np.ones(array.shape[1], array.dtype))
+    fastest = min(xla_sum, blas, key=read)
+    return _Ceilings(launch, per_byte_copied, lambda: read(fastest, _READ_REPEATS))
