@@ -30,7 +30,7 @@ _BLOCKS = ["tensor", "row", "row", "column", "128x128", "1x128", "1x128", "1x32"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gemv:
+class Gemv:
     shape: tuple[int, ...]
     """That of the matrices as stored, with the experts first."""
     trans: str
@@ -67,7 +67,7 @@ def draw(seed: int, number: int, most_elements: float, on_gpu: bool) -> Case:
     """Each call has a generator of its own, so that one can be drawn again without the others."""
     rng = random.Random(f"{seed}/{number}")
     if rng.random() < _GEMV_SHARE:
-        return _gemv_case(_draw_gemv(rng, most_elements), most_elements, on_gpu)
+        return gemv_case(_draw_gemv(rng, most_elements), most_elements, on_gpu)
     return _norm_case(rng, most_elements)
 
 
@@ -76,7 +76,7 @@ def precision(label: dict[str, Any]) -> AbstractContextManager[Any]:
     return jax.enable_x64(label["dtype"] in ("float64", "complex128"))
 
 
-def _draw_gemv(rng: random.Random, most_elements: float) -> _Gemv:
+def _draw_gemv(rng: random.Random, most_elements: float) -> Gemv:
     kind = rng.choices(["plain", "mixed", "wide", "quantized"], [6, 1, 2, 11])[0]
     weights = dtype = rng.choice(_WIDE_DTYPES if kind == "wide" else _DTYPES)
     if kind == "mixed":
@@ -95,7 +95,7 @@ def _draw_gemv(rng: random.Random, most_elements: float) -> _Gemv:
         experts = [2 ** rng.randint(2, 7)] * is_indexed
         vectors = rng.choice([1, round(2 ** rng.uniform(1, 4)), round(2 ** rng.uniform(4, 12))])
         picks = min(rng.choice([1, 2, 8]), *experts) if is_indexed else 0
-        call = _Gemv((*experts, *shape), trans, vectors, weights, dtype, out_dtype, picks, gradient)
+        call = Gemv((*experts, *shape), trans, vectors, weights, dtype, out_dtype, picks, gradient)
         size = max(map(math.prod, (call.shape, call.x_shape, call.result_shape)))
         # Plain JAX may multiply each vector by all the experts.
         all_results = vectors * math.prod(call.shape) // call.terms
@@ -105,7 +105,7 @@ def _draw_gemv(rng: random.Random, most_elements: float) -> _Gemv:
             return call
 
 
-def _gemv_case(call: _Gemv, most_elements: float, on_gpu: bool) -> Case:
+def gemv_case(call: Gemv, most_elements: float, on_gpu: bool) -> Case:
     recipe = parse_recipe(call.weights) if call.is_quantized else None
 
     def make_arguments(key: jax.Array) -> list[Any]:
@@ -148,7 +148,7 @@ def _gemv_case(call: _Gemv, most_elements: float, on_gpu: bool) -> Case:
 
 
 def _plain_products(
-    call: _Gemv, most_elements: float, on_gpu: bool
+    call: Gemv, most_elements: float, on_gpu: bool
 ) -> Iterator[Callable[..., jax.Array]]:
     def spellings(vectors: int) -> list[Callable[..., jax.Array]]:
         found = _peers.gemv_spellings(

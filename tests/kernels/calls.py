@@ -185,6 +185,7 @@ def one_of_each_kind(chip):
     return [
         *calls,
         add_norm((9, 12416), recipe=jaxops.Fp8(block=(1, 128))),
+        add_norm((1056, 4000), recipe=jaxops.Fp8(block="column")),
         quantize((9, 12290), jaxops.Fp8()),
         quantize((203, 301), in_blocks),
         # Their sums overflow before they are scaled.

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core.chip import Instructions
+from jaxops._core.chip import Instructions, requested_chip, target_chip
 from jaxops._core.mosaic.plans import override_plans
 from jaxops._ops.gemv.pallas import experts
 from jaxops._ops.gemv.pallas.decoding_wgmma import DecodingWgmmaMainloop
 from jaxops._ops.gemv.pallas.mainloop import Scaling
 from jaxops._ops.gemv.pallas.mma import MmaMainloop, needs_tf32
 from tests import oracle
-from tests.support import full, keeps_subnormals, normal
+from tests.support import ON_GPU, full, keeps_subnormals, normal
 
 pytestmark = pytest.mark.parametrize("implementation", ["pallas"])
 quantize = functools.partial(jaxops.quantize, implementation="xla")
@@ -104,6 +104,13 @@ def test_many_vectors_take_few_passes(check, recipe, trans, vectors, terms, dtyp
     if Instructions.WGMMA in plan.chip.instructions:
         assert isinstance(plan.mainloop, DecodingWgmmaMainloop)
         assert plan.problem.matrices <= -(-vectors // 64)
+
+
+@pytest.mark.parametrize("trans", "NT")
+def test_a_plain_matrix_takes_any_number_of_vectors_for_a_float32_result(check, trans):
+    if Instructions.WGMMA not in target_chip().instructions and (ON_GPU or requested_chip()):
+        pytest.skip("the chip has no wgmma")
+    check(matrix(72, 264, trans).astype("float16"), normal(1, (260, 264), "float16"), trans)
 
 
 def test_many_vectors_keep_the_bound_on_long_rows_of_one_value(check):

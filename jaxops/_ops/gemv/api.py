@@ -42,11 +42,14 @@ def gemv(
     out_dtype: DTypeLike | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
-    """Computes `alpha * op(a) @ x + beta * y`, reading `a` once for up to 16 vectors.
+    """Computes `alpha * op(a) @ x + beta * y`, reading `a` once for several vectors.
 
     Sums are float32 or wider. The error is at most half an ULP of the result plus
-    `2**-18 * (|alpha| * sum(|a * x|) + |beta * y|)`. As in BLAS, `beta == 0` ignores `y`, and
-    `alpha == 0` ignores `a` and `x`, NaNs included. Leading axes of all five broadcast.
+    `2**-18 * (|alpha| * sum(|a * x|) + |beta * y|)`. From 512 vectors a matrix, where they and the
+    result have 16 bits, quantised weights may first be rounded to the vectors' dtype.
+
+    As in BLAS, `beta == 0` ignores `y`, and `alpha == 0` ignores `a` and `x`, NaNs included.
+    Leading axes of all five broadcast.
 
     Args:
       a: Matrices, `(..., m, n)`, plain or `Quantized`.

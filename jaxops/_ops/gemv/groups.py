@@ -55,7 +55,7 @@ def sort_into_groups(
     counts = jnp.zeros(count, jnp.int32).at[picked].add(1, mode="drop")
     bounds = jnp.cumulative_sum(counts, dtype=jnp.int32, include_initial=True)
 
-    size = _tile_size(entries, count)
+    size = tile_size(entries, count)
 
     def members(matrix: jax.Array, tile_in_matrix: jax.Array | int) -> jax.Array:
         start, end = bounds[matrix] + tile_in_matrix * size, bounds[matrix + 1]
@@ -73,7 +73,7 @@ def sort_into_groups(
     return Groups(first, rest, (ends[-1] + (per_step - 1)) // per_step)
 
 
-def _tile_size(entries: int, count: int) -> int:
+def tile_size(entries: int, count: int) -> int:
     """Room for the average group and three standard deviations of an even, random choice."""
     average = ceil_div(entries, count)
     if not is_static((entries,)):

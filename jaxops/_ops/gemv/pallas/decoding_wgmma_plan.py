@@ -18,7 +18,7 @@ from jaxops._ops.gemv.pallas.problem import Problem
 from jaxops._ops.gemv.signature import MOST_VECTORS
 
 # A thread has no registers for the sums of more.
-_MOST_VECTORS = 128
+MOST_WGMMA_VECTORS = 128
 # One block decodes while the other's products run. One block of twice the outputs was 20% slower.
 _RESIDENT_BLOCKS = 2
 _MOST_STAGES = 3
@@ -33,9 +33,9 @@ def most_wgmma_vectors(problem: Problem, chip: Chip) -> int:
     if not decoding_wgmma.can_serve(problem, chip):
         return 0
     if decoding_wgmma.part_count(problem, scaling) == 1:
-        return _MOST_VECTORS
+        return MOST_WGMMA_VECTORS
     # Each part has sums of its own, and needs the range of bfloat16.
-    return _MOST_VECTORS // 2 if problem.x_dtype == jnp.bfloat16 else 0
+    return MOST_WGMMA_VECTORS // 2 if problem.x_dtype == jnp.bfloat16 else 0
 
 
 def _chains(problem: Problem) -> tuple[int, Scaling]:
@@ -55,7 +55,7 @@ def plan_decoding_wgmma(problem: Problem, chip: Chip) -> Schedule | None:
     chain_terms, scaling = _chains(problem)
     # Then the L2 cache limits it, and the resident blocks should share their copies of the vectors.
     # That took fp8 from 48 to 44 us, but int4 from 36 to 43.
-    is_bound_by_l2 = 2 * problem.vectors > _MOST_VECTORS and problem.per_word == 1
+    is_bound_by_l2 = 2 * problem.vectors > MOST_WGMMA_VECTORS and problem.per_word == 1
     mainloop = DecodingWgmmaMainloop(problem.transposed, 2, chain_terms, scaling, is_bound_by_l2)
 
     def fits(stages: int, step_terms: int) -> bool:

@@ -9,9 +9,9 @@ from jaxops._core.mosaic.column_tile import TALLEST_USUAL_TILE
 from jaxops._core.mosaic.plans import INT32_LIMIT
 from jaxops._ops.gemv import batches
 from jaxops._ops.gemv.pallas import experts, kernel
-from jaxops._ops.gemv.pallas.decoding_wgmma_plan import most_wgmma_vectors
+from jaxops._ops.gemv.pallas.decoding_wgmma_plan import MOST_WGMMA_VECTORS, most_wgmma_vectors
 from jaxops._ops.gemv.pallas.problem import Problem
-from jaxops._ops.gemv.prefill import rounds_weights
+from jaxops._ops.gemv.prefill import gpu_drawback
 from jaxops._ops.gemv.signature import MOST_VECTORS, Operands, Options
 
 # From this many matrices, of at most this many elements, a block has too little to do.
@@ -39,17 +39,18 @@ def refusal(operands: Operands, options: Options) -> str | None:
         and operands.tensor_scale.shape[-2] > 1
     ):
         return "the tensor scale varies along the terms"
-    return batches.refusal(operands, options, most_vectors)
+    # The reference sums a float32 result in chunks, which costs far more than passes of wgmma do.
+    limit = batches.vector_count(operands) if most_vectors > MOST_VECTORS else MOST_VECTORS
+    return batches.refusal(operands, options, limit)
 
 
 def drawback(operands: Operands, options: Options) -> str | None:
-    """In these cases XLA's sums are short enough for the bound."""
     a, x = operands.a, operands.x
-    if rounds_weights(operands, options):
-        return "XLA is faster for so many vectors, with the weights rounded"
-    if options.is_narrow(a) or options.indexed:
-        return None
+    if reason := gpu_drawback(operands, options, _most_vectors(operands, options)):
+        return reason
     vectors, terms, matrices = batches.vector_count(operands), x.shape[-1], math.prod(a.shape[:-2])
+    if options.is_narrow(a) or (options.indexed and vectors <= MOST_WGMMA_VECTORS):
+        return None
     is_many_small = matrices >= _MANY_MATRICES and a.size <= _SMALL_MATRIX_ELEMENTS * matrices
     if vectors == 1 and is_many_small:
         return "XLA is faster for many small matrices"

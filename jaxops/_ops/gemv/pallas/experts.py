@@ -34,7 +34,7 @@ def run_grouped(flat: Operands, options: Options, most_vectors: int) -> jax.Arra
     """What `kernel.run` would give."""
     *batch, _, outputs = shape = flat_result_shape(flat, options)
     picks, count = math.prod(batch), flat.a.shape[-3]
-    wanted = groups._tile_size(picks, count)
+    wanted = groups.tile_size(picks, count)
     size = min(
         most_vectors, ceil_power_of_two(wanted) if wanted < MOST_VECTORS else round_up(wanted, 8)
     )
