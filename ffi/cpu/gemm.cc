@@ -45,7 +45,7 @@ struct Tile {
   double* totals;
   Products* products;
   bool is_first, is_last;
-  int depth, strips;
+  int64_t depth, strips;
   Prefetcher next_vectors, next_weights;
 };
 
@@ -124,52 +124,53 @@ class Multiplier {
 
   // Returns false if it gave up on factors that are too small for pairs.
   bool Run(const Matrix& matrix, Range outputs, Range vectors) {
-    const int64_t length = call_.Terms(), tiles = CeilDiv(vectors.Size(), kTileVectors);
-    const auto terms_from = [&](int64_t first) {
-      return Range{first, Min(length, first + kPanelTerms)};
-    };
-    // Tiles are equal, because one of few vectors waits for its own sums.
-    const int64_t tile_size = vectors.Size() / tiles, larger_tiles = vectors.Size() % tiles;
-    const int strips = CeilDiv(outputs.Size(), kWidth);
-    for (int64_t term = 0; term < length; term += kPanelTerms) {
-      const Range terms = terms_from(term);
-      const bool is_last = terms.end == length;
-      panel_.Fill(matrix, outputs, terms, tiny_);
-      const int64_t steps =
-          CeilDiv(strips, kTileStrips) * CeilDiv(terms.Size(), packing_.chunk_terms);
-      const Range next_terms = terms_from(is_last ? 0 : terms.end);
-      const Range next_outputs =
-          is_last ? Range{outputs.end, Min(call_.Outputs(), outputs.end + packing_.outputs)}
-                  : outputs;
-      Tile tile{
-          x_,        nullptr, products_,
-          term == 0, is_last, static_cast<int>(packing_.Depth(terms.Size())),
-          strips,    {},      {CodesOfPanel(matrix, next_outputs, next_terms), tiles * steps}};
-      for (int64_t number = 0, first = vectors.begin; number < tiles; ++number) {
-        const int count = tile_size + (number < larger_tiles);
-        Pieces own = PiecesOfVectors(matrix, {first, first + count}, terms);
-        for (int v = 0; v < count; ++v)
-          CopyVector(matrix, own.first + v * own.stride, terms, x_[v]);
-        tile.totals = &totals_[(first - vectors.begin) * packing_.outputs];
-        const int64_t next = number + 1 < tiles ? first + count : vectors.begin;
-        tile.next_vectors = {PiecesOfVectors(matrix, {next, next + kTileVectors},
-                                             number + 1 < tiles ? terms : next_terms),
-                             steps};
-        TileKernel(packing_, count)(packing_, panel_, tile);
-        for (int v = 0; v < count && is_last; ++v)
-          matrix.StoreResults(first + v, outputs, products_[v]);
-        first += count;
-      }
+    for (int64_t term = 0; term < call_.Terms(); term += kPanelTerms) {
+      panel_.Fill(matrix, outputs, TermsFrom(term), tiny_);
+      MultiplyPanel(matrix, outputs, TermsFrom(term), vectors);
       if (packing_.pairs && tiny_.Found()) return false;
     }
     return true;
   }
 
  private:
-  Pieces PiecesOfVectors(const Matrix& matrix, Range vectors, Range terms) const {
+  Range TermsFrom(int64_t first) const { return {first, Min(call_.Terms(), first + kPanelTerms)}; }
+
+  void MultiplyPanel(const Matrix& matrix, Range outputs, Range terms, Range vectors) {
+    const bool is_last = terms.end == call_.Terms();
+    const Range next_terms = TermsFrom(is_last ? 0 : terms.end);
+    const Range later_outputs{outputs.end, Min(call_.Outputs(), outputs.end + packing_.outputs)};
+    const Pieces next_codes = CodesOfPanel(matrix, is_last ? later_outputs : outputs, next_terms);
+    const int64_t strips = CeilDiv(outputs.Size(), kWidth),
+                  tiles = CeilDiv(vectors.Size(), kTileVectors);
+    const int64_t chunks =
+        CeilDiv(strips, kTileStrips) * CeilDiv(terms.Size(), packing_.chunk_terms);
+    Tile tile{.x = x_,
+              .products = products_,
+              .is_first = terms.begin == 0,
+              .is_last = is_last,
+              .depth = packing_.Depth(terms.Size()),
+              .strips = strips,
+              .next_weights = {next_codes, tiles * chunks}};
+    for (int64_t left = tiles, first = vectors.begin, count; left > 0; --left, first += count) {
+      // Tiles are about equal, because one of few vectors waits for its own sums.
+      count = CeilDiv(vectors.end - first, left);
+      const Pieces own = PiecesOfVectors(matrix, first, terms);
+      for (int v = 0; v < count; ++v) CopyVector(matrix, own.first + v * own.stride, terms, x_[v]);
+      const Pieces next = left > 1 ? PiecesOfVectors(matrix, first + count, terms)
+                                   : PiecesOfVectors(matrix, vectors.begin, next_terms);
+      tile.next_vectors = {next, chunks};
+      tile.totals = &totals_[(first - vectors.begin) * packing_.outputs];
+      TileKernel(packing_, count)(packing_, panel_, tile);
+      for (int v = 0; v < count && is_last; ++v)
+        matrix.StoreResults(first + v, outputs, products_[v]);
+    }
+  }
+
+  // For a full tile of vectors, from the `first` on.
+  Pieces PiecesOfVectors(const Matrix& matrix, int64_t first, Range terms) const {
     const int64_t size = SizeOf(call_.x.format), stride = call_.Terms() * size;
-    return {reinterpret_cast<const char*>(matrix.x) + vectors.begin * stride + terms.begin * size,
-            terms.Size() * size, stride, vectors.Size()};
+    return {reinterpret_cast<const char*>(matrix.x) + first * stride + terms.begin * size,
+            terms.Size() * size, stride, kTileVectors};
   }
 
   void CopyVector(const Matrix& matrix, const char* from, Range terms, float* to) {

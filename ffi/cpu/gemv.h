@@ -54,8 +54,8 @@ inline int64_t RowBytes(const GemvCall& call) {
   return call.a.Size(-1) * RecordOf(call.a.format).bits / 8;
 }
 
-// Some kernels read whole steps, and so past the end of a ragged row. What they find
-// there meets zeros or is dropped. The rows from which they would leave the buffer are copied.
+// Some kernels read whole steps, and so past the end of a ragged row. What they find there meets
+// zeros or is dropped. The rows from which they would leave the buffer are copied.
 class PaddedRows {
  public:
   // Makes it safe to read each row as if its width were a multiple of `step`.
