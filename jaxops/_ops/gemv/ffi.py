@@ -9,15 +9,14 @@ import numpy as np
 
 from jaxops._core.blocks import block_sizes
 from jaxops._core.chip import target_chip
-from jaxops._core.dtypes import FP8S, KERNEL_FLOATS
+from jaxops._core.dtypes import KERNEL_FLOATS
 from jaxops._core.ffi_kernel import ffi_kernel, handler_scale
 from jaxops._core.ffi_library import call_handler, constant
 from jaxops._core.formats import FORMATS
-from jaxops._core.shapes import ceil_div, is_at_most, is_static
+from jaxops._core.shapes import ceil_div, is_static
 from jaxops._ops.gemv import batches
-from jaxops._ops.gemv.prefill import PREFILL_VECTORS, rounds_weights
+from jaxops._ops.gemv.ffi_drawbacks import drawback, is_fp8
 from jaxops._ops.gemv.signature import MOST_VECTORS, Operands, Options
-from jaxops._ops.gemv.xla.sums import needs_chunks
 
 
 def _cuda_splits(terms: int, result_shape: tuple[int, ...], transpose: bool) -> int:
@@ -70,55 +69,10 @@ def _refusal(operands: Operands, options: Options, platform: str) -> str | None:
     return batches.refusal(operands, options, _most_vectors(operands, platform))
 
 
-def _is_fp8(operands: Operands, options: Options) -> bool:
-    return (options.code_type or operands.a.dtype) in FP8S
-
-
-def _plain_drawback(operands: Operands, options: Options) -> str | None:
-    a, x, vectors = operands.a, operands.x, batches.vector_count(operands)
-    # XLA widens any other matrix in memory, which only very many vectors make up for.
-    has_dot = a.dtype == x.dtype != jnp.float16
-    is_many = not is_at_most(vectors, MOST_VECTORS if has_dot else PREFILL_VECTORS)
-    if is_many and not needs_chunks(operands, options, jnp.dtype(jnp.float32)):
-        return f"XLA is faster for {vectors} vectors, where it may pick the order of its sums"
-    if _has_short_sums(operands, options, 15):
-        return "XLA is faster for rows too short to fill a vector"
-    return None
-
-
-def _narrow_drawback(operands: Operands, options: Options) -> str | None:
-    if operands.x.dtype == jnp.bfloat16:
-        is_rounded = rounds_weights(operands, options)
-        return "XLA is faster where it may round the weights" if is_rounded else None
-    # XLA stores its results faster, but decodes more slowly, and fp8 most of all.
-    enough = operands.x.shape[-1] * (8 if _is_fp8(operands, options) else 2)
-    if _has_short_sums(operands, options, 64) and is_at_most(
-        enough, batches.vector_count(operands)
-    ):
-        return "XLA is faster for many vectors on short rows"
-    return None
-
-
-def _has_short_sums(operands: Operands, options: Options, longest: int) -> bool:
-    """Along the rows of a matrix that is large enough for it to matter."""
-    shape = options.matrix_shape(operands.a)
-    if not is_static(shape) or options.indexed or options.transpose:
-        return False
-    return shape[-1] <= longest and prod(shape) > 2**12
-
-
-def _drawback(operands: Operands, options: Options, platform: str) -> str | None:
-    if platform != "cpu":
-        return None
-    return (_narrow_drawback if options.is_narrow(operands.a) else _plain_drawback)(
-        operands, options
-    )
-
-
 kernel = ffi_kernel(
     _run,
     _refusal,
-    _drawback,
-    on_cuda=_is_fp8,
+    drawback,
+    on_cuda=is_fp8,
     dtypes=(*KERNEL_FLOATS, *FORMATS),
 )
