@@ -49,6 +49,18 @@ def test_gemv_at_full_size(run, shape, vectors, trans):
     oracle.check_gemv(run(jaxops.gemv, a, x, trans=trans, out_dtype="float32"), a, x, trans=trans)
 
 
+@pytest.mark.parametrize("implementation", ["pallas"])
+@pytest.mark.parametrize("trans", "NT")
+@pytest.mark.parametrize("vectors", [1, 8, 16, 100])
+@pytest.mark.parametrize(
+    ("shape", "recipe"), [((28680, 1152), jaxops.Int4()), ((1032, 18240), jaxops.Int8())], ids=str
+)
+def test_narrow_gemv_at_full_size(run, shape, recipe, vectors, trans):
+    a = jaxops.quantize(abs(normal(0, shape)), recipe)
+    x = abs(normal(1, (vectors, shape[trans == "N"]), "bfloat16"))
+    oracle.check_gemv(run(jaxops.gemv, a, x, trans=trans, out_dtype="float32"), a, x, trans=trans)
+
+
 def test_clusters_agree_on_a_busy_chip():
     """Cold caches delay some blocks of a cluster, which exposes missing ordering."""
     a, x = jnp.asarray(normal(0, (4096, 4096))), jnp.asarray(normal(1, 4096))
