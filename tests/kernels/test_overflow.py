@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -63,12 +62,12 @@ def test_sums_that_overflow_only_when_the_blocks_add_them_up(run, sharing):
         oracle.check_gemv(run(jaxops.gemv, a, x, y, alpha=0.5), a, x, y, alpha=0.5)
 
 
-def test_other_vectors_keep_their_bits(implementation):
+def test_other_vectors_keep_their_bits(run):
     a, x = quantized((16, 1027), "row"), normal(1, (3, 1027), "bfloat16", scale=1e-28)
-    product = jax.jit(functools.partial(jaxops.gemv, a, implementation=implementation))
+    product = functools.partial(run, jaxops.gemv, a)
     large = np.concatenate([x[:2], normal(2, (1, 1027), "bfloat16", scale=1e37)])
     assert_same_bits(product(large)[:2], product(x)[:2])
-    oracle.check_gemv(np.asarray(product(large)), a, large)
+    oracle.check_gemv(product(large), a, large)
 
 
 def test_nans_and_infinities_come_through(run):

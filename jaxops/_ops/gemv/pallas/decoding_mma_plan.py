@@ -18,7 +18,7 @@ from jaxops._core.shapes import floor_power_of_two
 from jaxops._ops.gemv.pallas import mma
 from jaxops._ops.gemv.pallas.mainloop import Scaling, Schedule
 from jaxops._ops.gemv.pallas.mma import MmaMainloop
-from jaxops._ops.gemv.pallas.mma_pipeline_plan import Tiling, plan_steps, with_even_waves
+from jaxops._ops.gemv.pallas.mma_pipeline_plan import Tiling, plan_steps, unrolled, with_even_waves
 from jaxops._ops.gemv.pallas.pipeline import Pipeline
 from jaxops._ops.gemv.pallas.problem import Problem
 
@@ -55,7 +55,7 @@ def plan_decoding_mma(problem: Problem, chip: Chip, vector_lanes: int) -> Schedu
     mainloop, outputs, step_terms = tiling.mainloop, tiling.outputs, tiling.step_terms
     is_spread = tiling.blocks >= _FEWEST_BLOCKS_PER_MULTIPROCESSOR
     if mainloop.stages and is_spread and tiling.steps <= MOST_STEPS:
-        return Schedule(with_even_waves(tiling).mainloop, outputs, SplitK(step_terms))
+        return Schedule(unrolled(with_even_waves(tiling)).mainloop, outputs, SplitK(step_terms))
     resources = tiling.tile_registers, tiling.scratch_bytes, mainloop.stages
     return Schedule(mainloop, outputs, plan_split_k(problem, chip, outputs, step_terms, *resources))
 

@@ -35,6 +35,7 @@ class MmaMainloop:
     stages: int = 0
     """Those of its pipeline. With none, it loads from global memory straight into registers."""
     spare_bytes: int = 0
+    unroll: int = 1
 
     @property
     def result_layout(self) -> Layout:
@@ -94,7 +95,13 @@ class MmaMainloop:
         along_rows = 0 if problem.transposed else problem.bytes_of(self.term_span // WARPS)
         padding = max(VECTOR_BYTES, along_rows)
         return Pipeline(
-            problem, self.stages, tile_outputs, step_terms, padding, spare_bytes=self.spare_bytes
+            problem,
+            self.stages,
+            tile_outputs,
+            step_terms,
+            padding,
+            spare_bytes=self.spare_bytes,
+            unroll=self.unroll,
         )
 
     @property

@@ -28,6 +28,8 @@ _COLUMN_STEP = 128
 _MOST_STAGES = 3
 # Among more waves than this, the last one hardly counts.
 _MANY_WAVES = 4
+# The spans of all rows that one trip of an unrolled loop may take. More would spill registers.
+_MOST_UNROLLED_ROW_SPANS = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,3 +112,17 @@ def with_even_waves(tiling: Tiling) -> Tiling:
     return dataclasses.replace(
         tiling, mainloop=dataclasses.replace(tiling.mainloop, spare_bytes=spare)
     )
+
+
+def unrolled(tiling: Tiling) -> Tiling:
+    """For a block that takes all the steps. Two blocks have registers to spare for unrolling.
+
+    That pays where decoding bounds the kernel: 16 vectors on int4 took 14.9 us in place of 16.2.
+    """
+    problem, mainloop, steps = tiling.problem, tiling.mainloop, math.ceil(tiling.steps)
+    is_light = not problem.transposed and not mma.needs_tf32(problem, mainloop.scaling)
+    if not (problem.per_word > 1 and is_light and tiling.blocks <= 2):
+        return tiling
+    row_spans = tiling.outputs * tiling.step_terms // mainloop.term_span
+    unroll = math.gcd(steps, max(1, _MOST_UNROLLED_ROW_SPANS // row_spans))
+    return dataclasses.replace(tiling, mainloop=dataclasses.replace(mainloop, unroll=unroll))

@@ -69,6 +69,7 @@ class Pipeline:
     """Then the vectors lie in swizzled panels, as `[panel, vector, term]`."""
     spare_bytes: int = 0
     """Unused shared memory, with which a plan limits the resident blocks."""
+    unroll: int = 1
     caches_vectors: bool = True
     """In the L1 cache, for the other resident blocks."""
 
@@ -110,7 +111,7 @@ class Pipeline:
                 return sums + step(staged, Window(0, steps.size))
 
             lax.fori_loop(0, self.stages - 1, fetch, None)
-            sums = lax.fori_loop(0, steps.total_count, add_step, zeros)
+            sums = lax.fori_loop(0, steps.total_count, add_step, zeros, unroll=self.unroll)
             # The ring's memory may be used again.
             sync_block()
             return sums
