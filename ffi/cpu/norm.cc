@@ -9,6 +9,9 @@ namespace jaxops {
 namespace {
 
 constexpr int64_t kTaskElements = 1 << 14;
+// A short row would wait for its own square root. So rows are measured in batches, whose roots
+// overlap, and are then scaled from the L1 cache.
+constexpr int64_t kBatchRows = 16, kBatchElements = 1 << 11;
 
 template <typename Value>
 float FiniteAmax(int64_t begin, int64_t end, Value value) {
@@ -42,8 +45,16 @@ void Quantize(const NormCall& call, const RowChunks& chunks, int64_t row, Value 
   }
 }
 
+// What is normalised, which is the sum if there is a residual.
 template <Format kFormat>
-void NormRow(const NormCall& call, const RowChunks& chunks, int64_t row) {
+struct MeasuredRow {
+  RowView<kFormat> x;
+  InverseRms inverse;
+};
+
+template <Format kFormat>
+JAXOPS_INLINE MeasuredRow<kFormat> Measure(const NormCall& call, const RowChunks& chunks,
+                                           int64_t row) {
   using Row = RowView<kFormat>;
   Row x{call.x.Row(call.y, row), call.x.format};
   if (call.residual) {
@@ -56,8 +67,15 @@ void NormRow(const NormCall& call, const RowChunks& chunks, int64_t row) {
     });
     x = sum;
   }
+  return {x, call.normalise ? FindInverseRms(chunks, x, call.eps) : InverseRms()};
+}
 
-  const InverseRms inverse = call.normalise ? FindInverseRms(chunks, x, call.eps) : InverseRms();
+// It also fetches the elements that lie `ahead` of its own.
+template <Format kFormat>
+JAXOPS_INLINE void Scale(const NormCall& call, const RowChunks& chunks, int64_t row,
+                         MeasuredRow<kFormat> measured, int64_t ahead) {
+  const RowView<kFormat> x = measured.x;
+  const InverseRms inverse = measured.inverse;
   const FloatRowView weight{call.weight.Row(call.y, row)}, bias{call.bias.Row(call.y, row)};
   const auto value = [=](int64_t at, auto lanes) {
     Floats result = x.Load(at, lanes) * inverse.prescale * inverse.factor;
@@ -69,14 +87,25 @@ void NormRow(const NormCall& call, const RowChunks& chunks, int64_t row) {
       if constexpr (IsFp8(codes.value)) Quantize<codes.value>(call, chunks, row, value);
     });
   }
-  const int64_t ahead = chunks.PrefetchDistance();
-  const Row y{call.y.At(row * chunks.length), call.y.format};
+  const RowView<kFormat> y{call.y.At(row * chunks.length), call.y.format};
   chunks.ForEachChunk([=](int64_t begin, int64_t end) {
     ForEachVector(begin, end, [=](int64_t at, auto lanes) {
       x.Prefetch(at + ahead);
       y.Store(at, lanes, value(at, lanes));
     });
   });
+}
+
+template <Format kFormat>
+void NormRows(const NormCall& call, const RowChunks& chunks, int64_t begin, int64_t end) {
+  const int64_t batch = std::clamp<int64_t>(kBatchElements / chunks.length, 1, kBatchRows);
+  for (int64_t first = begin; first < end; first += batch) {
+    const int64_t count = Min(batch, end - first);
+    MeasuredRow<kFormat> rows[kBatchRows];
+    for (int64_t at = 0; at < count; ++at) rows[at] = Measure<kFormat>(call, chunks, first + at);
+    for (int64_t at = 0; at < count; ++at)
+      Scale(call, chunks, first + at, rows[at], batch * chunks.PrefetchDistance());
+  }
 }
 
 }  // namespace
@@ -96,12 +125,10 @@ void Norm(const Workers& workers, const NormCall& given) {
       {&call.x, &call.residual, &call.sum, call.scales ? &call.x : &call.y}, [&](auto tag) {
         (splits_rows ? serial : workers)
             .RunRanges(CeilDiv(count, in_task), bytes, [&](int64_t begin, int64_t end) {
-              for (int64_t at = begin * in_task; at < Min(count, end * in_task); ++at) {
-                if (call.stride == 1)
-                  NormRow<tag.value>(call, chunks, at);
-                else
-                  StridedNorm(call, chunks, ColumnTile::Of(at / tiles, at % tiles, call.stride));
-              }
+              begin *= in_task, end = Min(count, end * in_task);
+              if (call.stride == 1) return NormRows<tag.value>(call, chunks, begin, end);
+              for (int64_t at = begin; at < end; ++at)
+                StridedNorm(call, chunks, ColumnTile::Of(at / tiles, at % tiles, call.stride));
             });
       });
 }
