@@ -24,9 +24,10 @@ def sanitize(tool, module, *arguments):
     sanitizer += ["--report-api-errors", "no", "--error-exitcode", "1"]
     # By default it also enters each assembler that XLA starts, and can then hang.
     sanitizer += ["--target-processes", "application-only"]
-    # In XLA's pool, or without padding, an access past the end of one array would land in another.
+    # An access past the end of one array must not land in another, or in slack. XLA's pool allows
+    # the first, and its "platform" allocator rounds every array up to whole pages.
     sanitizer += ["--padding", "4096"] if tool == "memcheck" else []
-    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}
     command = [*sanitizer, sys.executable, "-m", f"tests.kernels.{module}", *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
 
