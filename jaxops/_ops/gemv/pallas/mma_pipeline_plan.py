@@ -7,9 +7,7 @@ from jaxops._core.chip import Chip
 from jaxops._core.mosaic.occupancy import blocks_per_multiprocessor
 from jaxops._core.mosaic.plans import ALLOCATION_BYTES, LaunchConfig
 from jaxops._core.mosaic.split_k import OTHER_REGISTERS
-from jaxops._core.mosaic.tensor_core import (
-    GROUPS,
-)
+from jaxops._core.mosaic.tensor_core import GROUPS
 from jaxops._core.shapes import floor_power_of_two, round_up
 from jaxops._ops.gemv.pallas import mma
 from jaxops._ops.gemv.pallas.mainloop import Scaling

@@ -19,11 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxops._core.dtypes import DType
 from jaxops._core.formats import stored_scale_dtype
 from jaxops._core.mosaic import async_copy
-from jaxops._core.mosaic.async_copy import (
-    NARROWEST_COPY_BYTES,
-    SWIZZLE_BYTES,
-    SWIZZLE_ROWS,
-)
+from jaxops._core.mosaic.async_copy import NARROWEST_COPY_BYTES, SWIZZLE_BYTES, SWIZZLE_ROWS
 from jaxops._core.mosaic.plans import ALLOCATION_BYTES, require
 from jaxops._core.mosaic.ptx import sync_block
 from jaxops._core.mosaic.split_k import Steps
