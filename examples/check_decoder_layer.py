@@ -36,7 +36,7 @@ def attend(q: Any, k: Any, v: Any, config: dict[str, Any]) -> Any:
     heads, tokens = config["num_attention_heads"], len(q)
     width = q.shape[1] // heads
     q, k, v = (each.reshape(tokens, -1, width).swapaxes(0, 1) for each in (q, k, v))
-    angles = np.arange(tokens)[:, None] * config["rope_theta"] ** (-np.arange(0, width, 2) / width)
+    angles = np.arange(tokens)[:, None] * config["rope_frequencies"]
     q, k = (
         (each[..., : width // 2] + 1j * each[..., width // 2 :]) * np.exp(1j * angles)
         for each in (q, k)
@@ -50,6 +50,8 @@ def attend(q: Any, k: Any, v: Any, config: dict[str, Any]) -> Any:
 def record_layer() -> Arrays:
     """The layer's weights, its input, its attention result and its output, from float64 NumPy."""
     config, tensors, tokenizer = checkpoint.read(checkpoint.MODEL.value)
+    if config["biased"] or config["qk_norm"]:
+        raise app.UsageError("--model must be a Llama without biases or norms of its heads.")
     if _LAYER.value >= config["num_hidden_layers"]:
         raise app.UsageError(f"--layer must be below {config['num_hidden_layers']}.")
     tokens = tokenizer.encode(_PROMPT.value).ids

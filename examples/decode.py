@@ -1,41 +1,48 @@
-"""Decodes greedily with a small Llama, on jaxops and on plain JAX.
+"""Decodes greedily with the Llama of llama.py, converted to jaxops and as it was.
 
-python examples/decode.py --prompt "The capital of France is" --weights bf16 --tokens 32
+python examples/decode.py --prompt "The capital of France is" --weights int8 --tokens 32
 
-`--model` takes a quantised checkpoint too, such as the one that write_w4a16.py writes. Its
-quantised matrices stay as they are, and `--weights` applies to the others.
+It needs the `examples` and `flax` extras. `--model` takes a quantised checkpoint too, such as the
+one that write_w4a16.py writes. Its quantised matrices stay as they are, and `--weights` applies to
+the others.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import checkpoint
+import formats
 import jax
 import jax.numpy as jnp
 import llama
-import numpy as np
 from absl import app, flags, logging
+from flax import nnx
 
+import jaxops.nnx
 from jaxops import _timing
 
 _PROMPT = flags.DEFINE_string(
     "prompt", "The three largest planets of the solar system are", "The text to continue."
 )
-_WEIGHTS = flags.DEFINE_enum("weights", "bf16", list(llama.FORMATS), "How matrices are stored.")
+_WEIGHTS = flags.DEFINE_enum("weights", "bf16", list(formats.RECIPES), "How matrices are stored.")
 _TOKENS = flags.DEFINE_integer("tokens", 32, "How many tokens to add.", lower_bound=1)
 _SCAN = flags.DEFINE_bool("scan", False, "Scans over stacked layers, which compiles faster.")
 
 
-def decode(config: llama.Config, ops: llama.Ops, model: Any, prompt: list[int]) -> Any:
-    """Returns what `llama.generate` does, and the tokens a second, those of the prompt included."""
-    tokens = jnp.array(prompt + [-1] * _TOKENS.value)
-    program = jax.jit(functools.partial(llama.generate, config, ops)).lower(model, tokens).compile()
-    results = []
-    seconds = _timing.median_seconds(
-        lambda: results.append(jax.device_get(program(model, tokens))), 1
-    )
-    decoded, log_chances = results[-1]
-    return decoded.tolist(), log_chances, len(decoded) / seconds
+def load(config: llama.Config, tensors: dict[str, Any]) -> llama.Llama:
+    try:
+        model = llama.load(config, tensors)
+    except ValueError as error:
+        raise app.UsageError(str(error)) from None
+    if _SCAN.value:
+        model.stack_layers()
+    return model
+
+
+def print_rate(name: str, generate: Callable[[], jax.Array]) -> None:
+    seconds = _timing.median_seconds(lambda: generate().block_until_ready(), 1)
+    print(f"{name + ':':<12}{_TOKENS.value / seconds:.1f} tokens/s", flush=True)
 
 
 def main(_: list[str]) -> None:
@@ -45,15 +52,25 @@ def main(_: list[str]) -> None:
     prompt = list(tokenizer.encode(_PROMPT.value).ids)
     if not prompt:
         raise app.UsageError("--prompt is empty.")
-    config, model = llama.load(settings, tensors, _WEIGHTS.value, _SCAN.value)
-    del tensors
-    tokens, log_chances, rate = decode(config, llama.JAXOPS, model, prompt)
-    print(tokenizer.decode(prompt[:1] + tokens), end="\n\n")
+    prompts = jnp.array([prompt])
+    config = llama.Config(**settings, dtype=formats.float_dtype(_WEIGHTS.value))
+    tensors = formats.cast(tensors, _WEIGHTS.value)
+    model = load(config, tensors)
+    generate = functools.partial(llama.generate, count=_TOKENS.value)
+
+    # These two lines are all that jaxops asks for.
+    model = jaxops.nnx.convert(model, weights=formats.RECIPES[_WEIGHTS.value])
+    fast_generate = nnx.jit(generate)
+
+    print(tokenizer.decode(prompt + fast_generate(model, prompts)[0].tolist()), end="\n\n")
     if len(prompt) > 1:
-        print(f"perplexity of the prompt: {np.exp(-log_chances[: len(prompt) - 1].mean()):.3f}")
-    print(f"jaxops:    {rate:.1f} tokens/s", flush=True)
-    plain_rate = max(decode(config, ops, model, prompt)[2] for ops in llama.plain_ops(model))
-    print(f"plain JAX: {plain_rate:.1f} tokens/s")
+        log_chances = nnx.jit(llama.log_chances)(model, prompts)
+        print(f"perplexity of the prompt: {jnp.exp(-log_chances.mean()):.3f}")
+    print_rate("jaxops", functools.partial(fast_generate, model, prompts))
+
+    # Flax's own layers take only arrays.
+    model = load(config, {name: each.astype(config.dtype) for name, each in tensors.items()})
+    print_rate("stock Flax", functools.partial(nnx.jit(generate), model, prompts))
 
 
 if __name__ == "__main__":

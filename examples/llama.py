@@ -1,200 +1,209 @@
-"""Greedy decoding with a Llama, on jaxops or on plain JAX. Activations are float32."""
+"""An ordinary Llama in Flax NNX. Layers and settings are named as in Hugging Face's checkpoints."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import nnx
 from jax import lax
 
-import jaxops
-from jaxops import _peers
-
-FORMATS: dict[str, Any] = {
-    "f32": jnp.float32,
-    "bf16": jnp.bfloat16,
-    "fp8": jaxops.Fp8(block=(128, 128)),
-    "int8": jaxops.Int8(),
-    "int4": jaxops.Int4(block=(1, 128)),
-    "int4-32": jaxops.Int4(block=(1, 32)),
-    "mxfp4": jaxops.Mxfp4(),
-    "nvfp4": jaxops.Nvfp4(),
-}
-_MATRICES = {
-    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "out": ["self_attn.o_proj"],
-    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
-    "down": ["mlp.down_proj"],
-}
-_GAINS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+# A layer's keys and values, each [batch, positions, key-value heads, head_dim].
+type Cache = tuple[jax.Array, jax.Array]
 
 
-class Config(NamedTuple):
-    """All but the last are named as in a checkpoint's config.json."""
-
+@dataclasses.dataclass(frozen=True)
+class Config:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
     num_hidden_layers: int
     num_attention_heads: int
     num_key_value_heads: int
-    hidden_size: int
-    rms_norm_eps: float
-    rope_theta: float
-    scan_unroll: int = 1
+    head_dim: int
+    rope_frequencies: tuple[float, ...]
+    rms_norm_eps: float = 1e-5
+    tie_word_embeddings: bool = False
+    biased: tuple[str, ...] = ()
+    """The projections that have a bias, such as "q_proj"."""
+    qk_norm: bool = False
+    dtype: Any = jnp.bfloat16
+    """Of the activations."""
 
 
-class Ops(NamedTuple):
-    add_norm: Callable[..., tuple[jax.Array, jax.Array]]
-    project: Callable[..., jax.Array]
+def _linear(config: Config, name: str, inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+    has_bias = name in config.biased
+    return nnx.Linear(inputs, outputs, use_bias=has_bias, dtype=config.dtype, rngs=rngs)
 
 
-def store(matrix: Any, weights: str) -> Any:
-    """The matrix in one of `FORMATS`, unless it is quantised already."""
-    if isinstance(matrix, jaxops.Quantized):
-        return matrix
-    convert: Any = jnp.asarray if weights in ("f32", "bf16") else jaxops.quantize
-    return convert(matrix, FORMATS[weights])
+def _norm(config: Config, size: int, rngs: nnx.Rngs) -> nnx.RMSNorm:
+    return nnx.RMSNorm(size, epsilon=config.rms_norm_eps, dtype=config.dtype, rngs=rngs)
 
 
-def load(
-    settings: dict[str, Any], tensors: dict[str, Any], weights: str, stacked: bool
-) -> tuple[Config, Any]:
-    """The model of a checkpoint. Matrices that share an input become one, or else a tuple."""
-
-    def layer(number: int) -> dict[str, Any]:
-        def weight(name: str) -> Any:
-            return tensors[f"model.layers.{number}.{name}.weight"]
-
-        matrices = {key: _join([*map(weight, names)], weights) for key, names in _MATRICES.items()}
-        return matrices | {key: weight(name) for key, name in _GAINS.items()}
-
-    config = Config(*(settings[name] for name in Config._fields[:-1]))
-    layers = [layer(number) for number in range(config.num_hidden_layers)]
-    embedding = tensors["model.embed_tokens.weight"]
-    return config, {
-        "embedding": embedding.astype(jnp.float32),
-        "layers": jax.tree.map(lambda *each: jnp.stack(each), *layers) if stacked else layers,
-        "norm": tensors["model.norm.weight"],
-        "head": store(tensors.get("lm_head.weight", embedding), weights),
-    }
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """The rotary embedding, which pairs each element with the one half a head further."""
+    first, second = jnp.split(x.astype(jnp.float32), 2, -1)
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    return rotated.astype(x.dtype)
 
 
-def _join(matrices: list[Any], weights: str) -> Any:
-    # A checkpoint's matrices may each have their own tensor scale, or order of columns.
-    if any(isinstance(matrix, jaxops.Quantized) for matrix in matrices):
-        return tuple(store(matrix, weights) for matrix in matrices)
-    return store(jnp.concatenate(matrices), weights)
+def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, start: Any) -> jax.Array:
+    """Causal attention of `[batch, count, heads, head_dim]` queries, the first at `start`."""
+    (batch, count, _, depth), (length, groups) = queries.shape, keys.shape[1:3]
+    is_seen = jnp.arange(length) <= start + jnp.arange(count)[:, None]
+    if count > 1:
+        return jax.nn.dot_product_attention(queries, keys, values, mask=is_seen)
+    # One token makes tiny matrix products. Spelled as sums, they read the cache where it lies.
+    grouped = queries.astype(jnp.float32).reshape(batch, groups, -1, 1, depth)
+    keys, values = (each.astype(jnp.float32).swapaxes(1, 2)[:, :, None] for each in (keys, values))
+    shares = jax.nn.softmax(jnp.where(is_seen, (grouped * keys).sum(-1) * depth**-0.5, -jnp.inf))
+    return (shares[..., None] * values).sum(-2).reshape(queries.shape).astype(queries.dtype)
 
 
-def apply(ops: Ops, joined: Any, x: jax.Array, index: Any = None) -> jax.Array:
-    """The product with a matrix, or with a tuple of them that `load` could not join."""
-    matrices = joined if isinstance(joined, tuple) else (joined,)
-    return jnp.concatenate([ops.project(matrix, x, index=index) for matrix in matrices], -1)
+class Attention(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        width, depth = config.hidden_size, config.head_dim
+        self.head_dim = depth
+        self.q_proj = _linear(config, "q_proj", width, config.num_attention_heads * depth, rngs)
+        self.k_proj = _linear(config, "k_proj", width, config.num_key_value_heads * depth, rngs)
+        self.v_proj = _linear(config, "v_proj", width, config.num_key_value_heads * depth, rngs)
+        self.o_proj = _linear(config, "o_proj", config.num_attention_heads * depth, width, rngs)
+        self.q_norm = _norm(config, depth, rngs) if config.qk_norm else None
+        self.k_norm = _norm(config, depth, rngs) if config.qk_norm else None
 
-
-def _pick(stack: Any, index: Any) -> Any:
-    """`stack[index]`. Without negative indices, XLA's GPU backend needs no copy for it."""
-
-    def pick(leaf: jax.Array) -> jax.Array:
-        return lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False)
-
-    return stack if index is None else jax.tree.map(pick, stack)
-
-
-def _plain_project(gemv: Callable[..., jax.Array], a: Any, x: Any, index: Any = None) -> jax.Array:
-    return gemv(_pick(a, index), x)
-
-
-JAXOPS = Ops(jaxops.add_rms_norm, jaxops.gemv)
-
-
-def plain_ops(model: Any) -> list[Ops]:
-    """Plain JAX's spellings. Which one XLA runs fastest depends on the dtype and the device."""
-    arrays = jax.tree.leaves(model, lambda node: isinstance(node, jaxops.Quantized))
-    is_quantized = any(isinstance(array, jaxops.Quantized) for array in arrays)
-    spellings = _peers.gemv_spellings(quantized=is_quantized)
-    return [Ops(_peers.add_rms_norm, functools.partial(_plain_project, fn)) for fn in spellings]
-
-
-def rotate(x: jax.Array, turn: Any) -> jax.Array:
-    """The rotary embedding, given the cosines and the sines of its angles."""
-    (first, second), (cos, sin) = jnp.split(x, 2, -1), turn
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-
-
-def _attend(ops: Ops, qkv: jax.Array, cache: Any, layer: Any, position: Any, turn: Any) -> Any:
-    """Attends to the cache and to the token itself. Also returns the token's keys and values."""
-    _, groups, _, length, depth = cache[0].shape
-    rotated, values = jnp.split(qkv.reshape(-1, 1, depth), [len(qkv) // depth - groups])
-    rotated = rotate(rotated, turn)
-    queries, keys = rotated[:-groups].reshape(groups, -1, depth), rotated[-groups:]
-    is_seen, is_own = jnp.arange(length) <= position, jnp.arange(length) == position
-    if jax.default_backend() == "cpu":
-        project = ops.project
-        own_scores = _peers.multiply_and_sum(keys[:, None], queries)
-        scores = jnp.where(is_own, own_scores, project(cache[0], queries, index=layer))
-    else:
-        # A launch costs more than these products do, and XLA makes two kernels of this spelling.
-        project = functools.partial(_plain_project, _peers.multiply_and_sum)
-        scores = project(jnp.where(is_own[:, None], keys[:, None], _pick(cache[0], layer)), queries)
-    shares = jax.nn.softmax(jnp.where(is_seen, scores / depth**0.5, -jnp.inf))
-    # The cache still holds zeros at this position.
-    own = jnp.sum(shares * is_own, -1, keepdims=True) * values
-    return (project(cache[1], shares, index=layer) + own).ravel(), jnp.stack([keys, values])
-
-
-def _step(config: Config, ops: Ops, model: Any, cache: Any, token: Any, position: Any) -> Any:
-    """Returns the logits and the new cache. A list of layers is unrolled, and a stack scanned."""
-    layers, (count, groups, _, _, depth) = model["layers"], cache[0].shape
-    is_stack = not isinstance(layers, list)
-    angles = position * config.rope_theta ** (-jnp.arange(0, depth, 2) / depth)
-    turn = jnp.cos(angles), jnp.sin(angles)
-
-    def layer(number: Any, carry: Any) -> Any:
-        weights, index = (layers, number) if is_stack else (layers[number], None)
-
-        def add_norm(name: str, x: jax.Array, stream: jax.Array) -> Any:
-            return ops.add_norm(x, stream, _pick(weights[name], index), eps=config.rms_norm_eps)
-
-        def project(name: str, x: jax.Array) -> jax.Array:
-            return apply(ops, weights[name], x, index)
-
-        x, stream, entries = carry
-        x, stream = add_norm("attention_norm", x, stream)
-        x, entry = _attend(ops, project("qkv", x), cache, number, position, turn)
-        x, stream = add_norm("mlp_norm", project("out", x), stream)
-        gate, up = jnp.split(project("gate_up", x), 2)
-        entries = lax.dynamic_update_index_in_dim(
-            entries, entry, number, 0, allow_negative_indices=False
+    def __call__(self, x: jax.Array, cache: Cache, start: Any, rope: Any) -> tuple[Any, Cache]:
+        queries, keys, values = (
+            project(x).reshape(*x.shape[:2], -1, self.head_dim)
+            for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        return project("down", jax.nn.silu(gate) * up), stream, entries
-
-    x = model["embedding"][token].astype(jnp.float32)
-    carry = x, jnp.zeros_like(x), jnp.zeros((count, 2, groups, 1, depth))
-    if is_stack:
-        carry = lax.fori_loop(0, count, layer, carry, unroll=config.scan_unroll)
-    else:
-        for number in range(count):
-            carry = layer(number, carry)
-    x, stream, entries = carry
-    x, _ = ops.add_norm(x, stream, model["norm"], eps=config.rms_norm_eps)
-    keys = lax.dynamic_update_index_in_dim(cache[0], entries[:, 0], position, 3)
-    values = lax.dynamic_update_index_in_dim(cache[1], entries[:, 1], position, 4)
-    return ops.project(model["head"], x), (keys, values)
+        if self.q_norm and self.k_norm:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        keys = lax.dynamic_update_slice_in_dim(cache[0], rotate(keys, *rope), start, axis=1)
+        values = lax.dynamic_update_slice_in_dim(cache[1], values, start, axis=1)
+        attended = attend(rotate(queries, *rope), keys, values, start)
+        return self.o_proj(attended.reshape(*x.shape[:2], -1)), (keys, values)
 
 
-def generate(config: Config, ops: Ops, model: Any, tokens: jax.Array) -> Any:
-    """Fills in the tokens that are -1. Returns all but the first, and their log-probabilities."""
-    heads = config.num_hidden_layers, config.num_key_value_heads, 1
-    length, depth = len(tokens), config.hidden_size // config.num_attention_heads
+class MLP(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        width, inner = config.hidden_size, config.intermediate_size
+        self.gate_proj = _linear(config, "gate_proj", width, inner, rngs)
+        self.up_proj = _linear(config, "up_proj", width, inner, rngs)
+        self.down_proj = _linear(config, "down_proj", inner, width, rngs)
 
-    def add_token(carry: Any, position: jax.Array) -> Any:
-        # Otherwise XLA widens plain JAX's weights ahead of the loop, which then reads more bytes.
-        weights, position = lax.optimization_barrier((model, position))
-        cache, token = carry
-        logits, cache = _step(config, ops, weights, cache, token, position)
-        given = tokens[position + 1]
-        token = jnp.where(given < 0, jnp.argmax(logits), given)
-        return (cache, token), (token, logits[token] - jax.nn.logsumexp(logits))
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
 
-    cache = jnp.zeros((*heads, length, depth)), jnp.zeros((*heads, depth, length))
-    return lax.scan(add_token, (cache, tokens[0]), jnp.arange(length - 1))[1]
+
+class Layer(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        self.input_layernorm = _norm(config, config.hidden_size, rngs)
+        self.self_attn = Attention(config, rngs)
+        self.post_attention_layernorm = _norm(config, config.hidden_size, rngs)
+        self.mlp = MLP(config, rngs)
+
+    def __call__(self, x: jax.Array, cache: Cache, start: Any, rope: Any) -> tuple[Any, Cache]:
+        attended, cache = self.self_attn(self.input_layernorm(x), cache, start, rope)
+        x = x + attended
+        return x + self.mlp(self.post_attention_layernorm(x)), cache
+
+
+class Llama(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        width, vocabulary = config.hidden_size, config.vocab_size
+        self.config = config
+        self.embed_tokens = nnx.Embed(vocabulary, width, dtype=config.dtype, rngs=rngs)
+        self.layers: Any = nnx.List([Layer(config, rngs) for _ in range(config.num_hidden_layers)])
+        self.norm = _norm(config, width, rngs)
+        is_tied = config.tie_word_embeddings
+        self.lm_head = None if is_tied else _linear(config, "lm_head", width, vocabulary, rngs)
+
+    def stack_layers(self, unroll: int = 1) -> None:
+        """From now on the layers run under `scan`, which compiles faster."""
+        self.layers = jax.tree.map(lambda *each: jnp.stack(each), *self.layers)
+        self.unroll = unroll
+
+    def empty_cache(self, batch: int, length: int) -> Any:
+        config = self.config
+        zeros = jnp.zeros(
+            (batch, length, config.num_key_value_heads, config.head_dim), config.dtype
+        )
+        if isinstance(self.layers, nnx.List):
+            return [(zeros, zeros)] * config.num_hidden_layers
+        return (jnp.broadcast_to(zeros, (config.num_hidden_layers, *zeros.shape)),) * 2
+
+    def __call__(self, tokens: jax.Array, cache: Any, start: Any = 0) -> tuple[jax.Array, Any]:
+        """Runs `[batch, count]` tokens from position `start`. Gives their states, and the cache."""
+        positions = start + jnp.arange(tokens.shape[1])
+        angles = positions[:, None, None] * np.float32(self.config.rope_frequencies)
+        rope = jnp.cos(angles), jnp.sin(angles)
+
+        def run(x: jax.Array, layer_and_cache: tuple[Layer, Cache]) -> tuple[jax.Array, Cache]:
+            layer, layer_cache = layer_and_cache
+            return layer(x, layer_cache, start, rope)
+
+        x = self.embed_tokens(tokens)
+        if isinstance(self.layers, nnx.List):
+            cache = list(cache)
+            for number, layer in enumerate(self.layers):
+                x, cache[number] = run(x, (layer, cache[number]))
+        else:
+            x, cache = lax.scan(run, x, (self.layers, cache), unroll=self.unroll)
+        return self.norm(x), cache
+
+    def logits(self, states: jax.Array) -> jax.Array:
+        return self.lm_head(states) if self.lm_head else self.embed_tokens.attend(states)
+
+
+def generate(model: Llama, prompts: jax.Array, count: int) -> jax.Array:
+    """The `[batch, count]` most likely tokens after `[batch, length]` prompts, one by one."""
+    batch, length = prompts.shape
+
+    def advance(tokens: jax.Array, cache: Any, start: Any) -> tuple[jax.Array, Any]:
+        states, cache = model(tokens, cache, start)
+        return model.logits(states[:, -1:]).argmax(-1), cache
+
+    def step(carry: Any, position: jax.Array) -> Any:
+        token, cache = carry
+        token, cache = advance(token, cache, position)
+        return (token, cache), token[:, 0]
+
+    first, cache = advance(prompts, model.empty_cache(batch, length + count), 0)
+    _, rest = lax.scan(step, (first, cache), length + jnp.arange(count - 1))
+    return jnp.concatenate([first, rest.T], 1)
+
+
+def log_chances(model: Llama, tokens: jax.Array) -> jax.Array:
+    """The log-probability of each of `[batch, length]` tokens but the first."""
+    states, _ = model(tokens[:, :-1], model.empty_cache(len(tokens), tokens.shape[1] - 1))
+    of_all = jax.nn.log_softmax(model.logits(states).astype(jnp.float32))
+    return jnp.take_along_axis(of_all, tokens[:, 1:, None], -1)[..., 0]
+
+
+def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    """What a checkpoint of this model holds."""
+    variables = _variables(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))))
+    return {name: each.shape[:: -1 if is_kernel else 1] for name, each, is_kernel in variables}
+
+
+def load(config: Config, tensors: Mapping[str, Any]) -> Llama:
+    """The model with a checkpoint's tensors, which keep their dtypes."""
+    for name, shape in tensor_shapes(config).items():
+        if name not in tensors or tensors[name].shape != shape:
+            raise ValueError(f"The settings call for a tensor {name} of shape {shape}.")
+    model = nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0)))
+    for name, variable, is_kernel in _variables(model):
+        variable.set_value(tensors[name].mT if is_kernel else tensors[name])
+    return model
+
+
+def _variables(model: Llama) -> list[tuple[str, nnx.Variable, bool]]:
+    """Each one's name in a checkpoint, itself, and whether it is stored transposed there."""
+    found = []
+    for (*layer, kind), variable in nnx.to_flat_state(nnx.state(model)):
+        prefix = [] if layer == ["lm_head"] else ["model"]
+        name = ".".join(map(str, [*prefix, *layer, "bias" if kind == "bias" else "weight"]))
+        found.append((name, variable, kind == "kernel"))
+    return found

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jaxops
-from jaxops.nnx._kernel import resharded
+from jaxops.nnx._kernel import resharded, rounded
 
 
 class Embed(nnx.Embed):
@@ -26,7 +26,5 @@ class Embed(nnx.Embed):
         return jnp.where(exists[..., None], rows, jnp.nan)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
-        table = self.embedding.get_value()
-        if not isinstance(table, jaxops.Quantized):
-            table = table.astype(self.dtype)
+        table = rounded(self.embedding.get_value(), self.dtype)
         return resharded(jaxops.gemv(table, jnp.asarray(query, self.dtype)), out_sharding)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
@@ -65,13 +66,19 @@ class Kernel:
         return tuple(self.shape[axis] for axis in axes)
 
 
+def rounded(matrix: Any, dtype: DTypeLike) -> Any:
+    """Casts a plain matrix only where that rounds it. `gemv` widens as it reads, without a copy."""
+    if isinstance(matrix, jaxops.Quantized) or np.can_cast(matrix.dtype, dtype):
+        return matrix
+    return matrix.astype(dtype)
+
+
 def promote_dtype(arrays: Sequence[Any], /, *, dtype: Any = None, inexact: bool = True) -> Any:
     """Flax's own promotion, which leaves quantised weights as they are."""
     x, kernel, bias = arrays
     stand_in = jnp.zeros((), kernel.dtype)
     x, stand_in, bias = dtypes.promote_dtype((x, stand_in, bias), dtype=dtype, inexact=inexact)
-    is_quantized = isinstance(kernel.matrix, jaxops.Quantized)
-    matrix = kernel.matrix if is_quantized else kernel.matrix.astype(stand_in.dtype)
+    matrix = rounded(kernel.matrix, stand_in.dtype)
     return x, dataclasses.replace(kernel, matrix=matrix, dtype=stand_in.dtype), bias
 
 

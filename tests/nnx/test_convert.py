@@ -84,6 +84,12 @@ def test_dtypes_follow_flax(options, x_dtype):
         assert_close(convert(layer, recipe)(x), layer(x), 0.05)
 
 
+def test_a_narrower_matrix_is_read_as_it_is():
+    layer = nnx.Linear(16, 6, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    (call,) = jaxops.explain(lambda x: convert(layer)(x), jnp.ones(16))
+    assert "a=bfloat16" in str(call)
+
+
 def test_quantised_weights_meet_the_bound():
     layer, x = nnx.Linear(256, 6, use_bias=False, rngs=nnx.Rngs(0)), normal(0, (3, 256))
     q = jaxops.quantize(layer.kernel[...].T, jaxops.Int4())
