@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-# A layer's keys and values, each [batch, positions, key-value heads, head_dim].
+# A layer's keys and values, each [batch, key-value heads, positions, head_dim].
 type Cache = tuple[jax.Array, jax.Array]
 
 
@@ -50,16 +50,21 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
 
 
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, start: Any) -> jax.Array:
-    """Causal attention of `[batch, count, heads, head_dim]` queries, the first at `start`."""
-    (batch, count, _, depth), (length, groups) = queries.shape, keys.shape[1:3]
+    """Causal attention of `[batch, heads, count, head_dim]` queries, the first at `start`."""
+    (batch, groups, length, depth), count = keys.shape, queries.shape[2]
     is_seen = jnp.arange(length) <= start + jnp.arange(count)[:, None]
-    if count > 1:
-        return jax.nn.dot_product_attention(queries, keys, values, mask=is_seen)
-    # One token makes tiny matrix products. Spelled as sums, they read the cache where it lies.
-    grouped = queries.astype(jnp.float32).reshape(batch, groups, -1, 1, depth)
-    keys, values = (each.astype(jnp.float32).swapaxes(1, 2)[:, :, None] for each in (keys, values))
-    shares = jax.nn.softmax(jnp.where(is_seen, (grouped * keys).sum(-1) * depth**-0.5, -jnp.inf))
-    return (shares[..., None] * values).sum(-2).reshape(queries.shape).astype(queries.dtype)
+    # The heads that share keys and values become rows of one product, so nothing is repeated.
+    scores = _product(queries.reshape(batch, groups, -1, depth), keys.mT, count) * depth**-0.5
+    shares = jax.nn.softmax(jnp.where(is_seen, scores.reshape(batch, -1, count, length), -jnp.inf))
+    attended = _product(shares.reshape(scores.shape).astype(values.dtype), values, count)
+    return attended.reshape(queries.shape).astype(queries.dtype)
+
+
+def _product(a: jax.Array, b: jax.Array, tokens: int) -> jax.Array:
+    """`a @ b` in float32. One token's is so small that a sum, which XLA can fuse, costs less."""
+    if tokens == 1:
+        return (a[..., None].astype(jnp.float32) * b[..., None, :, :].astype(jnp.float32)).sum(-2)
+    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
 
 
 class Attention(nnx.Module):
@@ -75,14 +80,14 @@ class Attention(nnx.Module):
 
     def __call__(self, x: jax.Array, cache: Cache, start: Any, rope: Any) -> tuple[Any, Cache]:
         queries, keys, values = (
-            project(x).reshape(*x.shape[:2], -1, self.head_dim)
+            project(x).reshape(*x.shape[:2], -1, self.head_dim).swapaxes(1, 2)
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm and self.k_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
-        keys = lax.dynamic_update_slice_in_dim(cache[0], rotate(keys, *rope), start, axis=1)
-        values = lax.dynamic_update_slice_in_dim(cache[1], values, start, axis=1)
-        attended = attend(rotate(queries, *rope), keys, values, start)
+        keys = lax.dynamic_update_slice_in_dim(cache[0], rotate(keys, *rope), start, axis=2)
+        values = lax.dynamic_update_slice_in_dim(cache[1], values, start, axis=2)
+        attended = attend(rotate(queries, *rope), keys, values, start).swapaxes(1, 2)
         return self.o_proj(attended.reshape(*x.shape[:2], -1)), (keys, values)
 
 
@@ -128,7 +133,7 @@ class Llama(nnx.Module):
     def empty_cache(self, batch: int, length: int) -> Any:
         config = self.config
         zeros = jnp.zeros(
-            (batch, length, config.num_key_value_heads, config.head_dim), config.dtype
+            (batch, config.num_key_value_heads, length, config.head_dim), config.dtype
         )
         if isinstance(self.layers, nnx.List):
             return [(zeros, zeros)] * config.num_hidden_layers
@@ -137,7 +142,7 @@ class Llama(nnx.Module):
     def __call__(self, tokens: jax.Array, cache: Any, start: Any = 0) -> tuple[jax.Array, Any]:
         """Runs `[batch, count]` tokens from position `start`. Gives their states, and the cache."""
         positions = start + jnp.arange(tokens.shape[1])
-        angles = positions[:, None, None] * np.float32(self.config.rope_frequencies)
+        angles = positions[:, None] * np.float32(self.config.rope_frequencies)
         rope = jnp.cos(angles), jnp.sin(angles)
 
         def run(x: jax.Array, layer_and_cache: tuple[Layer, Cache]) -> tuple[jax.Array, Cache]:
