@@ -58,9 +58,9 @@ def main(_: list[str]) -> None:
     model = load(config, tensors)
     generate = functools.partial(llama.generate, count=_TOKENS.value)
 
-    # These two lines are all that jaxops asks for.
+    # These two lines are all that jaxops asks for. `graph=False` makes Flax's calls cheaper.
     model = jaxops.nnx.convert(model, weights=formats.RECIPES[_WEIGHTS.value])
-    fast_generate = nnx.jit(generate)
+    fast_generate = nnx.jit(generate, graph=False)
 
     print(tokenizer.decode(prompt + fast_generate(model, prompts)[0].tolist()), end="\n\n")
     if len(prompt) > 1:
@@ -70,7 +70,7 @@ def main(_: list[str]) -> None:
 
     # Flax's own layers take only arrays.
     model = load(config, {name: each.astype(config.dtype) for name, each in tensors.items()})
-    print_rate("stock Flax", functools.partial(nnx.jit(generate), model, prompts))
+    print_rate("stock Flax", functools.partial(nnx.jit(generate, graph=False), model, prompts))
 
 
 if __name__ == "__main__":
