@@ -212,8 +212,7 @@ bool Multiply(const Workers& workers, const GemvCall& call, const Packing& packi
                                   Min(to_fill_threads, vectors / kFewestTaskVectors));
   const PaddedRows padded(call, 2 * kWidth);
   std::atomic<bool> gave_up = false;
-  const auto run_tasks = [&](int64_t task, int64_t end) {
-    Multiplier multiplier(call, packing, CeilDiv(vectors, groups));
+  const auto run_tasks = [&](Multiplier& multiplier, int64_t task, int64_t end) {
     while (task < end && !gave_up) {
       const int64_t tile = task % tiles, group = task / tiles % groups;
       const int64_t count = std::min({end - task, tiles - tile, packing.outputs / kTileOutputs});
@@ -225,7 +224,10 @@ bool Multiply(const Workers& workers, const GemvCall& call, const Packing& packi
       task += count;
     }
   };
-  workers.RunRanges(call.Matrices() * groups * tiles, MatrixBytes(call), run_tasks);
+  workers.RunRangesWithState(call.Matrices() * groups * tiles, MatrixBytes(call), [&] {
+    return [&, own = Multiplier(call, packing, CeilDiv(vectors, groups))](
+               int64_t task, int64_t end) mutable { run_tasks(own, task, end); };
+  });
   return !gave_up;
 }
 

@@ -100,6 +100,7 @@ void Matrix::RedoOverflows(int vector, Range outputs, const float* products) con
 void Gemv(const Workers& workers, const GemvCall& given) {
   if (IsMatrixProduct(given)) return Gemm(workers, given);
   if (CanPair(given) && MultiplyPairs(workers, given)) return;
+  if (GemvInFixedPoint(workers, given)) return;
   const AsFloat32 x(given.x);
   GemvCall call = given;
   call.x = x.array;

@@ -15,6 +15,9 @@ namespace jaxops {
 bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool is_prepared);
 bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool is_prepared);
 
+// For one bfloat16 vector and four-bit weights. Returns false if another kernel must do the call.
+bool GemvInFixedPoint(const Workers& workers, const GemvCall& call);
+
 // For any number of vectors, in any format: a matrix product that decodes each weight once.
 void Gemm(const Workers& workers, const GemvCall& call);
 

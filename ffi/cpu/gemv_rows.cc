@@ -1,8 +1,8 @@
 // gemv without a transpose: dot products of a few rows at a time with a few vectors at a time.
+#include "cpu/gemv_rows.h"
+
 #include <atomic>
 #include <vector>
-
-#include "cpu/gemv.h"
 
 namespace jaxops {
 namespace {
@@ -10,9 +10,6 @@ namespace {
 // Float32 chains of 32 products and then of 16 such sums, under a float64 sum, meet the bound.
 constexpr int64_t kSegment = 32 * kWidth;
 constexpr int kSegmentsInChain = 16;
-constexpr int64_t kTaskBytes = 32 << 10;
-// Every tile height divides this.
-constexpr int64_t kRowsInStep = 12;
 
 // Copies of vectors, padded to whole steps and in the order in which a decoder gives its elements.
 template <int kParts>
@@ -204,25 +201,14 @@ void DotRows(const Method& method, const Matrix& matrix, Vectors x, bool scaled,
   const int64_t block = !scaled                         ? 0
                         : call.scales.grid.Size(-1) > 1 ? call.scales.block_columns
                                                         : length;
-  // A tile's rows lie apart, since a core reads several long streams faster than one.
-  const int64_t count = range.end - range.begin, stride = CeilDiv(count, kRows);
-  for (int at = 0; at < kPrefetchBytes; at += 64) {
-    for (int r = 0; r < kRows; ++r)
-      __builtin_prefetch(matrix.a + (range.begin + r * stride) * matrix.row_bytes + at);
-  }
-  ScaleCursor cursors[kRows];
-  for (int r = 0; r < kRows && scaled; ++r) {
-    const int64_t first = range.begin + r * stride;
-    cursors[r].Start(call, matrix.entry, {first, Min(range.end, first + stride)}, {0, terms},
-                     Method::kScaleBoost);
-  }
-  for (int64_t first = 0; first < stride; ++first) {
+  RowStreams<kRows> streams(matrix, range, scaled, Method::kScaleBoost);
+  for (int64_t number = 0; number < streams.tiles; ++number) {
     Tile<kRows, kVectors> tile = {};
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
-      const int64_t row = range.begin + Min(first + r * stride, count - 1);
+      const int64_t row = streams.Row(number, r);
       tile.rows[r] = matrix.Row(row);
-      if (Method::Decode::kBits <= 8 && scaled) tile.scales[r] = cursors[r].At(row);
+      if (Method::Decode::kBits <= 8 && scaled) tile.scales[r] = streams.cursors[r].At(row);
       if (Method::kByColumn) tile.scales[r].zero_points = x.zero_points;
     }
     for (int vector = 0; vector < vectors; vector += kVectors) {
@@ -235,8 +221,8 @@ void DotRows(const Method& method, const Matrix& matrix, Vectors x, bool scaled,
       // Repeats of the last row or vector store the same product again.
 #pragma GCC unroll 16
       for (int at = 0; at < kRows * kVectors; ++at) {
-        const int64_t row = Min(first + at / kVectors * stride, count - 1);
-        products[Min(vector + at % kVectors, vectors - 1) * count + row] =
+        const int64_t row = streams.Row(number, at / kVectors) - range.begin;
+        products[Min(vector + at % kVectors, vectors - 1) * range.Size() + row] =
             __builtin_convertvector(totals[at / 4] * sum_scale, Vector<float, 4>)[at % 4];
       }
     }
@@ -248,10 +234,7 @@ template <int kParts>
 bool ForAllRows(const Workers& workers, const GemvCall& call, bool is_prepared, bool interleaves,
                 const std::function<void(const Matrix&, Vectors, Range, float*)>& dot) {
   const bool scales_vectors = HasTallBlocks(call);
-  const int64_t terms = call.Terms(), step_bytes = kRowsInStep * RowBytes(call);
-  const int64_t task_rows =
-      kRowsInStep * std::max<int64_t>(scales_vectors ? 16 : 1, kTaskBytes / step_bytes);
-  const int64_t parts = CeilDiv(call.Outputs(), task_rows);
+  const int64_t terms = call.Terms();
   // Vectors that all matrices share are arranged once, and others as their matrix comes up.
   const bool arranges = interleaves || scales_vectors;
   const bool is_shared = call.x.Count(call.BatchRank()) == 1;
@@ -261,14 +244,8 @@ bool ForAllRows(const Workers& workers, const GemvCall& call, bool is_prepared, 
 
   std::atomic<bool> is_finite = true;
   const auto multiply = [&](const Matrix& matrix, Vectors x, Range rows) {
-    const int64_t count = rows.end - rows.begin;
-    const std::unique_ptr<float[]> products(new float[call.Vectors() * count]);
-    dot(matrix, x, rows, products.get());
-    for (int vector = 0; vector < call.Vectors(); ++vector) {
-      for (int64_t at = 0; at < count && call.tensor_scales.grid; ++at)
-        products[vector * count + at] *= matrix.TensorScale(rows.begin + at);
-      if (!matrix.StoreResults(vector, rows, &products[vector * count])) is_finite = false;
-    }
+    if (!StoreDotProducts(matrix, rows, [&](float* to) { dot(matrix, x, rows, to); }))
+      is_finite = false;
   };
   const std::vector<LaneBlocks> map = MapColumns(call);
   const auto multiply_by_blocks = [&](const Matrix& matrix, ArrangedVectors<kParts>& x,
@@ -281,22 +258,20 @@ bool ForAllRows(const Workers& workers, const GemvCall& call, bool is_prepared, 
       multiply(matrix, {scaled.At(0), scaled.stride, own.zero_points}, own_rows);
     });
   };
-  workers.RunRanges(call.Matrices() * parts, MatrixBytes(call), [&](int64_t first, int64_t last) {
-    ArrangedVectors<kParts> own(arranges && !is_shared ? call.Vectors() : 0, terms, interleaves);
-    for (int64_t entry = first / parts; entry * parts < last; ++entry) {
-      const int64_t begin = std::max<int64_t>(0, first - entry * parts) * task_rows;
-      const int64_t end = Min(call.Outputs(), (last - entry * parts) * task_rows);
+  ForRangesOfRows(workers, call, [&] {
+    ArrangedVectors<kParts> room(arranges && !is_shared ? call.Vectors() : 0, terms, interleaves);
+    return [&, own = std::move(room)](int64_t entry, Range rows) mutable {
       const Matrix matrix(call, padded, entry, is_prepared);
       own.Fill(matrix.x);
       ArrangedVectors<kParts>& x = is_shared ? shared : own;
       if (scales_vectors) {
-        multiply_by_blocks(matrix, x, {begin, end});
+        multiply_by_blocks(matrix, x, rows);
       } else if (arranges) {
-        multiply(matrix, {x.At(0), x.stride}, {begin, end});
+        multiply(matrix, {x.At(0), x.stride}, rows);
       } else {
-        multiply(matrix, {matrix.x, terms}, {begin, end});
+        multiply(matrix, {matrix.x, terms}, rows);
       }
-    }
+    };
   });
   return is_finite;
 }

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <initializer_list>
-#include <memory>
 
 #include "common/array.h"
+#include "cpu/scratch.h"
 #include "cpu/simd.h"
 
 namespace jaxops {
@@ -107,22 +107,28 @@ void WithSharedFormat(std::initializer_list<const Array*> arrays, Use use) {
 // A small operand as float32, plus an offset. It is converted only if it must be.
 class AsFloat32 {
  public:
-  explicit AsFloat32(const Array& source, float offset = 0) : array(source) {
-    if (!source || (source.format == Format::kF32 && offset == 0)) return;
-    const int64_t count = source.Count(source.rank);
-    storage_.reset(new float[count]);
-    const RowView<kRuntimeFormat> from{source.data, source.format};
-    const FloatRowView to{storage_.get()};
-    ForEachVector(0, count, [&](int64_t at, auto lanes) {
-      to.Store(at, lanes, offset == 0 ? from.Load(at, lanes) : from.Load(at, lanes) + offset);
+  explicit AsFloat32(const Array& source, float offset = 0)
+      : array(source),
+        count_(!source || (source.format == Format::kF32 && offset == 0)
+                   ? 0
+                   : source.Count(source.rank)),
+        storage_(count_) {
+    if (count_ == 0) return;
+    const FloatRowView to{storage_.Data()};
+    WithSharedFormat({&source}, [&](auto tag) {
+      const RowView<tag.value> from{source.data, source.format};
+      ForEachVector(0, count_, [=](int64_t at, auto lanes) {
+        to.Store(at, lanes, offset == 0 ? from.Load(at, lanes) : from.Load(at, lanes) + offset);
+      });
     });
-    array.data = storage_.get(), array.format = Format::kF32;
+    array.data = to.data, array.format = Format::kF32;
   }
 
   Array array;
 
  private:
-  std::unique_ptr<float[]> storage_;
+  const int64_t count_;
+  Scratch<float, 2048> storage_;
 };
 
 }  // namespace jaxops

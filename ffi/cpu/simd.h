@@ -153,6 +153,14 @@ JAXOPS_INLINE void ComputeHere([[maybe_unused]] Value& value) {
 #endif
 }
 
+// Calls `visit(0)` to `visit(kCount - 1)`. GCC unrolls a loop too late to keep the arrays that it
+// indexes out of memory.
+template <int kCount>
+JAXOPS_INLINE void Unroll(auto&& visit) {
+  if constexpr (kCount > 1) Unroll<kCount - 1>(visit);
+  visit(kCount - 1);
+}
+
 // `from[places[lane]]` in each lane, for places below `kWidth`. It may read a whole vector.
 JAXOPS_INLINE Floats Pick(const float* from, const Mask& places) {
 #if defined(__AVX512F__)

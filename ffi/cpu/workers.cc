@@ -31,6 +31,8 @@ uint64_t FloatMode() { return 0; }
 void SetFloatMode(uint64_t) {}
 #endif
 
+constexpr int kSpins = 1 << 14;
+
 // A helper may start after the caller has returned, so they share the ownership of this.
 struct Progress {
   std::atomic<int64_t> claimed = 0, finished = 0;
@@ -43,27 +45,38 @@ struct Progress {
 KeepSubnormals::KeepSubnormals() : previous_(FloatMode()) { SetFloatMode(previous_ & ~kFlushBits); }
 KeepSubnormals::~KeepSubnormals() { SetFloatMode(previous_); }
 
+bool Claims::Next() {
+  // Long runs of tasks keep the hardware's prefetchers going, and short ones end together.
+  for (begin = claimed_; begin < count_;) {
+    end = begin + std::max<int64_t>(1, 3 * (count_ - begin) / (4 * threads_));
+    if (!claimed_.compare_exchange_weak(begin, end)) continue;
+    total += end - begin;
+    return true;
+  }
+  return false;
+}
+
 void Workers::RunOnPool(int64_t count, int64_t helpers,
-                        const std::function<void(int64_t, int64_t)>& visit) const {
+                        const std::function<void(Claims&)>& run) const {
   const auto progress = std::make_shared<Progress>();
-  const auto work = [progress, count, helpers, shared_visit = &visit] {
+  const auto work = [progress, count, helpers, shared_run = &run] {
     const KeepSubnormals subnormals;
-    // Long runs of tasks keep the hardware's prefetchers going, and short ones end together.
-    for (int64_t first = progress->claimed; first < count;) {
-      const int64_t end = first + std::max<int64_t>(1, 3 * (count - first) / (4 * (helpers + 1)));
-      if (!progress->claimed.compare_exchange_weak(first, end)) continue;
+    Claims claims(progress->claimed, count, helpers + 1);
+    while (claims.Next()) {
       try {
-        (*shared_visit)(first, end);
+        (*shared_run)(claims);
       } catch (...) {
         if (!progress->failed.exchange(true)) progress->failure = std::current_exception();
       }
-      progress->finished += end - first;
-      first = progress->claimed;
     }
+    progress->finished += claims.total;
   };
   for (int64_t helper = 0; helper < helpers; ++helper) schedule_(work);
   work();
-  while (progress->finished < count) std::this_thread::yield();
+  // The last range is short, and often ends sooner than a system call would.
+  for (int spins = 0; progress->finished < count; spins += spins < kSpins) {
+    if (spins == kSpins) std::this_thread::yield();
+  }
   if (progress->failure) std::rethrow_exception(progress->failure);
 }
 

@@ -1,6 +1,7 @@
 // Runs a kernel's tasks on XLA's thread pool.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 
@@ -14,6 +15,22 @@ class KeepSubnormals {
 
  private:
   uint64_t previous_;
+};
+
+// The ranges of tasks that fall to one thread. It holds the one that it is to do now.
+class Claims {
+ public:
+  Claims(std::atomic<int64_t>& claimed, int64_t count, int64_t threads)
+      : claimed_(claimed), count_(count), threads_(threads) {}
+
+  // Returns false if no task is left.
+  bool Next();
+
+  int64_t begin = 0, end = 0, total = 0;
+
+ private:
+  std::atomic<int64_t>& claimed_;
+  const int64_t count_, threads_;
 };
 
 class Workers {
@@ -31,8 +48,18 @@ class Workers {
   // busy pool cannot deadlock it.
   template <typename Visit>
   void RunRanges(int64_t count, int64_t bytes, const Visit& visit) const {
-    if (Helpers(count, bytes) > 0) return RunOnPool(count, Helpers(count, bytes), std::cref(visit));
-    visit(0, count);
+    RunRangesWithState(count, bytes, [&] { return std::cref(visit); });
+  }
+
+  // The same, where each thread that gets a range first makes its own `visit` by calling `start()`.
+  template <typename Start>
+  void RunRangesWithState(int64_t count, int64_t bytes, const Start& start) const {
+    if (Helpers(count, bytes) <= 0) return start()(0, count);
+    RunOnPool(count, Helpers(count, bytes), [&](Claims& claims) {
+      auto visit = start();
+      do visit(claims.begin, claims.end);
+      while (claims.Next());
+    });
   }
 
   // Runs `task(0)` to `task(count - 1)`.
@@ -52,8 +79,7 @@ class Workers {
     return (worthwhile < threads_ ? worthwhile : threads_) - 1;
   }
 
-  void RunOnPool(int64_t count, int64_t helpers,
-                 const std::function<void(int64_t, int64_t)>& visit) const;
+  void RunOnPool(int64_t count, int64_t helpers, const std::function<void(Claims&)>& run) const;
 
   int64_t threads_ = 1;
   Schedule schedule_;

@@ -140,6 +140,61 @@ def test_pairs_take_the_smallest_and_the_largest_vectors(size):
     oracle.check_gemv(np.asarray(gemv(a, x)), a, x)
 
 
+FOUR_BITS = [*FORMATS[2:5], ("int4", True, "bfloat16"), ("uint4", True, "float32")]
+
+
+@pytest.mark.parametrize("kind", FOUR_BITS, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "block"),
+    [((2, 101, 584), (1, 24)), ((2, 97, 40), (1, 16)), ((2, 99, 264), (2, 128))],
+    ids=str,
+)
+def test_one_bfloat16_vector_of_any_range(kind, shape, block):
+    """AVX2 takes it as integers, with more steps for small elements, or else as floats."""
+    a, rng = weights(kind, shape, block), np.random.default_rng(0)
+    value, product = oracle.exact(a), jax.jit(gemv)
+    for spread, size in ((0, 1), (4, 1), (30, 1), (0, 2.0**-100), (0, 2.0**-110), (2, 2.0**90)):
+        x = (
+            normal(1, (2, shape[-1]))
+            * size
+            * 2 ** (spread * rng.normal(size=shape[-1]).clip(-3, 3))
+        )
+        x = x.astype("bfloat16")
+        oracle.check_gemv(np.asarray(product(a, x)), value, x)
+
+
+@pytest.mark.parametrize("zero", [8, 31, 32, 255])
+def test_a_small_element_counts_where_its_large_neighbours_meet_zeros(zero):
+    """The bound is then relative to that one product, so the vector must keep every bit."""
+    codes = np.full((256, 256), 8) + np.eye(256, dtype=int)
+    zero_point = np.full((256, 8), 8, "uint8")
+    zero_point[-1] = zero
+    scale = np.ones((256, 8), "bfloat16")
+    a = Quantized(from_codes(codes, "uint4"), scale, (1, 32), zero_point=zero_point)
+    x = np.full(256, -255.0)
+    x[np.arange(24) * 9] *= -(0.5 ** np.arange(24))
+    x = x.astype("bfloat16")
+    result = np.asarray(gemv(a, x))
+    np.testing.assert_array_equal(result[:-1], x[:-1].astype("float32"))
+    oracle.check_gemv(result, a, x)
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, 3e38])
+def test_one_bfloat16_vector_with_an_extreme_element(special):
+    a, x = weights(FORMATS[3], (96, 256), (1, 32), 1e-4), normal(1, (256,), "bfloat16").copy()
+    x[77] = special
+    oracle.check_gemv(np.asarray(gemv(a, x)), a, x)
+
+
+def test_long_sums_of_one_bfloat16_value():
+    scale = np.full((96, 1100), 1.1, "bfloat16")
+    a, x = (
+        Quantized(np.full((96, 35200), 7, "int4"), scale, (1, 32)),
+        np.full(35200, 1.1, "bfloat16"),
+    )
+    oracle.check_gemv(np.asarray(gemv(a, x)), a, x)
+
+
 @each_format
 def test_each_part_of_a_stack_is_picked(kind):
     stack = weights(kind, (3, 21, 72), (2, 16), tensor_scale=normal(3, (3, 21, 1)))
