@@ -1,6 +1,7 @@
 """Moves the layers of an existing model onto jaxops."""
 
 import collections
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -68,11 +69,19 @@ def convert[Model: nnx.Module](
 
     layer: Any
     for path, layer in layers:
+        promotion = getattr(layer, "promote_dtype", None)
         if type(layer) is nnx.RMSNorm:
             layer.__class__ = RMSNorm
-        elif getattr(layer, "promote_dtype", None) is not dtypes.promote_dtype:
+        elif promotion is _kernel.promote_dtype:
+            # An earlier conversion may have left the weights plain.
+            kernel = layer.kernel.get_value()
+            matrix = _quantized(kernel.matrix, recipe_for(path))
+            layer.kernel = _variable(
+                layer.kernel, dataclasses.replace(kernel, matrix=matrix), matrix
+            )
+        elif promotion is not dtypes.promote_dtype:
             continue
-        elif type(layer) is nnx.Embed and can_replace(layer.embedding):
+        elif type(layer) in (nnx.Embed, Embed) and can_replace(layer.embedding):
             layer.__class__ = Embed
             table = _quantized(layer.embedding.get_value(), recipe_for(path))
             layer.embedding = _variable(layer.embedding, table, table)

@@ -102,7 +102,11 @@ def test_a_function_of_the_path_chooses_the_recipes():
     assert frozen.keys() == {("embed", "embedding"), ("layers", 0, "kernel")}
     assert ops(model, TOKENS) == ["rms_norm", "gemv"] * 2 + ["gemv"]
     assert_close(model(TOKENS), Tiny()(TOKENS), 0.1)
-    assert_close(convert(model, jaxops.Int4())(TOKENS), model(TOKENS))
+
+
+def test_a_second_conversion_quantises_what_the_first_left_plain():
+    twice = convert(convert(convert(Tiny()), jaxops.Int8()), jaxops.Int4())
+    np.testing.assert_array_equal(twice(TOKENS), convert(Tiny(), jaxops.Int8())(TOKENS))
 
 
 def test_tokens_out_of_range_give_nan_as_in_flax():
