@@ -9,6 +9,7 @@ from jaxops._core.quantized import Quantized
 from jaxops._core.recipes import Fp8, Int4, Int8, Mxfp4, Nvfp4
 from jaxops._files.load import load_safetensors
 from jaxops._files.save import save_safetensors
+from jaxops._fuse.api import fuse
 from jaxops._ops.allclose.api import allclose
 from jaxops._ops.gemv.api import gemv
 from jaxops._ops.quantize.api import quantize
@@ -24,6 +25,7 @@ __all__ = [
     "add_rms_norm",
     "allclose",
     "explain",
+    "fuse",
     "gemv",
     "load_safetensors",
     "quantize",

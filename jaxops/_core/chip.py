@@ -147,6 +147,11 @@ def target_chip() -> Chip:
     return requested_chip() or _local_chip() or _OLDEST_WITH_KERNELS
 
 
+def is_gpu_expected() -> bool:
+    """Whether what is traced now may well be lowered for CUDA."""
+    return (requested_chip() or _local_chip()) is not None
+
+
 def _local_chip() -> Chip | None:
     # Arrays that are committed to a GPU stay there while the default device is a CPU.
     for device in (backend.get_default_device(), jax.local_devices()[0]):

@@ -36,12 +36,18 @@ def no_objection(operands: Any, options: Any, platform: str) -> None:
     return None
 
 
+def by_name(operands: Any) -> dict[str, Any]:
+    """The operands that are present. A nested one has a name such as "products.0.scale"."""
+    leaves = jax.tree.leaves_with_path(operands)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): each for path, each in leaves}
+
+
 def dtype_refusal(operands: Any, options: Any, allowed: tuple[DType, ...]) -> str | None:
     """Names the first dtype of a call that is not allowed."""
-    named = {name: each.dtype for name, each in operands._asdict().items() if each is not None}
+    named = {name: each.dtype for name, each in by_name(operands).items()}
     for name, dtype in (named | options.dtypes).items():
         # Scales and indices have dtypes of their own, which the API has checked.
-        if dtype not in allowed and name not in ("scale", "index", "zero_point"):
+        if dtype not in allowed and name.split(".")[-1] not in ("scale", "index", "zero_point"):
             return f"{name} is {dtype}"
     return None
 

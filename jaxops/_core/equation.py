@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -153,18 +153,33 @@ class Equation:
         return mlir.lower_fun(with_types)(context.replace(avals_in=context.avals_out), *results)
 
     def _record(self, operands: Any, choice: Choice) -> None:
-        if (choices := _choices.get()) is not None:
-            choices[self] = (operands, choice)
+        record(self, (operands, choice))
 
 
-type Choices = dict[Equation, tuple[Any, Choice]]
+class Expansion(NamedTuple):
+    """What a group of `jaxops.fuse` is lowered to."""
+
+    jaxpr: Any
+    fused: tuple[str, ...] = ()
+    """The operations of the group, if one call computes them."""
+    refusal: str | None = None
+    """Why none does."""
+
+
+# For an `Equation`, one device's operands and their `Choice`. For a group's jaxpr, its `Expansion`.
+type Choices = dict[Hashable, Any]
 
 _choices: contextvars.ContextVar[Choices | None] = contextvars.ContextVar("choices", default=None)
 
 
+def record(lowered: Hashable, outcome: Any) -> None:
+    if (choices := _choices.get()) is not None:
+        choices[lowered] = outcome
+
+
 @contextlib.contextmanager
 def record_choices() -> Iterator[Choices]:
-    """Collects, for each equation that is lowered, one device's operands and what serves them."""
+    """Collects what serves each equation that is lowered."""
     choices: Choices = {}
     token = _choices.set(choices)
     try:

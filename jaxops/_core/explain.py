@@ -8,9 +8,10 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from jaxops._core.arguments import Arguments
 from jaxops._core.chip import requested_chip
-from jaxops._core.choice import Implementation
-from jaxops._core.equation import Choices, record_choices
+from jaxops._core.choice import Implementation, by_name
+from jaxops._core.equation import Choices, Expansion, record_choices
 from jaxops._core.primitive import Op
 
 
@@ -22,9 +23,12 @@ class Call:
     operands: str
     implementation: Implementation
     reason: str
+    fused: tuple[str, ...] = ()
+    """Under `jaxops.fuse`, the operations that this one call computes."""
 
     def __str__(self) -> str:
-        return f"{self.op}({self.operands}): {self.implementation} ({self.reason})"
+        taken_in = f", computing {', '.join(self.fused)}" if self.fused else ""
+        return f"{self.op}({self.operands}): {self.implementation} ({self.reason}){taken_in}"
 
 
 class Explanation(tuple[Call, ...]):
@@ -42,50 +46,44 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     one device's. On automatic ones they are whole, as XLA splits them only when it compiles.
 
     Returns:
-      A tuple of calls, each with `.op`, `.operands`, `.implementation` and `.reason`.
+      A tuple of calls, each with `.op`, `.operands`, `.implementation`, `.reason` and `.fused`.
 
     Example:
       >>> jaxops.explain(jaxops.rms_norm, jnp.ones((8, 512)), implementation="xla")
       rms_norm(x=float32[8,512]): xla (requested)
     """
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    arrays = {
-        position: leaf
-        for position, leaf in enumerate(leaves)
-        if hasattr(leaf, "shape") and not isinstance(leaf, type) and not _is_host_scalar(leaf)
-    }
+    others, arrays = Arguments.split((args, kwargs))
 
-    def call(traced: dict[int, Any]) -> Any:
-        args, kwargs = tree.unflatten(traced.get(at, leaf) for at, leaf in enumerate(leaves))
+    def call(traced: list[Any]) -> Any:
+        args, kwargs = others.join(traced)
         return fn(*args, **kwargs)
 
     traced = jax.jit(call).trace(arrays)
     with record_choices() as choices:
         traced.lower(lowering_platforms=("cuda",) if requested_chip() else None)
     live, _ = partial_eval.dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
-    return Explanation(_calls(live, choices))
+    return Explanation(_calls(Expansion(live), choices))
 
 
-def _is_host_scalar(leaf: Any) -> bool:
-    return jax.numpy.isscalar(leaf) and not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
-
-
-def _calls(jaxpr: core.Jaxpr, choices: Choices) -> Iterator[Call]:
-    for equation in jaxpr.eqns:
+def _calls(code: Expansion, choices: Choices) -> Iterator[Call]:
+    for equation in code.jaxpr.eqns:
         op = equation.primitive
         if isinstance(op, Op) and op.definition.kernels:
             avals = [variable.aval for variable in equation.invars]
             # A branch for another platform is not lowered.
             if lowered := choices.get(op.equation(avals, equation.params)):
-                operands, choice = lowered
-                yield Call(op.name, _describe(operands), *choice)
+                operands, (implementation, reason) = lowered
+                reason += f"; not fused: {code.refusal}" if code.refusal else ""
+                yield Call(op.name, _describe(operands), implementation, reason, code.fused)
         for inner in core.jaxprs_in_params(equation.params):
-            yield from _calls(inner, choices)
+            expansion = choices.get(inner, Expansion(inner))
+            yield from _calls(
+                expansion._replace(refusal=expansion.refusal or code.refusal), choices
+            )
 
 
 def _describe(operands: Any) -> str:
     return ", ".join(
         f"{name}={each.dtype}[{','.join(map(str, each.shape))}]"
-        for name, each in operands._asdict().items()
-        if each is not None
+        for name, each in by_name(operands).items()
     )

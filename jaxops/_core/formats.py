@@ -154,6 +154,7 @@ FORMATS = {
         ),
     )
 }
+CODES_BESIDE_FP8 = tuple(each for each in FORMATS if each not in FP8S)
 
 
 def stored_scale_dtype(dtype: DType) -> DType:

@@ -93,7 +93,7 @@ def check_split_k(plan, span):
 def test_norm_forward(chip, rng):
     for _ in range(PROBLEMS):
         grid, dtype = random_grid(rng), rng.choice([*FLOATS, E4M3])
-        problem = forward_plan.Problem(grid, dtype, has_residual=rng.random() < 0.5)
+        problem = forward_plan.Problem(grid, dtype, has_second_stream=rng.random() < 0.5)
         check_forward(forward_plan.plan(problem, chip))
 
 

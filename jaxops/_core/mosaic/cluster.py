@@ -125,12 +125,10 @@ class Cluster:
         """Gives every block the same sum, or other combination, of their float32 arrays."""
         return self._send(value, layout, self.size, combine)()
 
-    def reduce_to_first(
-        self, value: jax.Array, layout: Layout, use: Callable[[jax.Array], None]
-    ) -> None:
-        """Calls `use` on the sum in the first block only."""
-        receive = self._send(value, layout, 1, jnp.add)
-        self.in_first(lambda: use(receive()))
+    def reduce_to_first[T](self, values: T, layout: Layout, use: Callable[[T], None]) -> None:
+        """Calls `use` on the sums of a pytree's arrays, in the first block only."""
+        receivers = jax.tree.map(lambda value: self._send(value, layout, 1, jnp.add), values)
+        self.in_first(lambda: use(jax.tree.map(lambda receive: receive(), receivers)))
 
     def in_first(self, action: Callable[[], None]) -> None:
         if self.size == 1:

@@ -1,6 +1,7 @@
 """Loads and stores windows of any size, though a layout holds only whole spans."""
 
 import itertools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,11 @@ from jax.typing import DTypeLike
 
 from jaxops._core.chip import target_chip
 from jaxops._core.dtypes import FP8S, narrow
+from jaxops._core.elementwise import Evaluation, Graph
 from jaxops._core.mosaic import versions
 from jaxops._core.mosaic.layout import Layout, cut, slice_axis
 from jaxops._core.mosaic.tiling import Index, Selection, Window, pieces, repeats
-from jaxops._core.shapes import round_up
+from jaxops._core.shapes import Shape, round_up
 
 
 def load(
@@ -83,6 +85,13 @@ def convert(value: jax.Array, dtype: DTypeLike) -> jax.Array:
     if value.dtype in FP8S and value.dtype != dtype:
         value = value.astype(jnp.float16)
     return value if value.dtype == dtype else value.astype(jnp.float32).astype(dtype)
+
+
+def evaluation(
+    layout: Layout, shape: Shape, graph: Graph, load: Callable[[int], jax.Array]
+) -> Evaluation:
+    """That of a graph on a tile in registers."""
+    return Evaluation(graph, load, lambda scalar: layout.broadcast(scalar, shape), convert)
 
 
 def _load_pieces(layout: Layout, ref: jax.Ref, selection: Selection, axis: int = 0) -> jax.Array:

@@ -32,7 +32,8 @@ class Axis(NamedTuple):
 class Axes:
     """For each operand and result, a label or an `Axis` for each of its axes."""
 
-    operands: Sequence[Sequence[Hashable]]
+    operands: Any
+    """A pytree like the operands."""
     results: Sequence[Sequence[Hashable]]
     whole_for_kernels: Collection[Hashable] = ()
     """Only the reference can work on a part of these, so a forced kernel has them gathered."""
@@ -53,6 +54,15 @@ class Shard:
     def mesh_axes(self, labels: Iterable[Hashable]) -> MeshAxes:
         return tuple(axis for label in labels for axis in self.split.get(label, ()))
 
+    def seen_as(self, names: Mapping[Hashable, Hashable]) -> "Shard":
+        """For code with labels of its own: each of the `names` stands for one of this shard's."""
+
+        def renamed[T](by_label: Mapping[Hashable, T]) -> dict[Hashable, T]:
+            known = {own: by_label[label] for own, label in names.items() if label in by_label}
+            return {**by_label, **known}
+
+        return Shard(renamed(self.split), renamed(self.extents), renamed(self.starts))
+
     def sum(self, value: jax.Array, labels: Iterable[Hashable]) -> jax.Array:
         """Adds up `value` over the devices among which the labels are split."""
         return lax.psum(value, self.mesh_axes(labels))
@@ -66,9 +76,13 @@ class Labelling:
     """The axes of one call. Its arrays are the operands, the `positions` and then the results."""
 
     def __init__(self, axes: Axes, operands: Sequence[Any], results: Sequence[Any]) -> None:
-        present = [
-            pair for pair in zip(axes.operands, operands, strict=True) if pair[1] is not None
-        ]
+        present: list[tuple[Sequence[Hashable], Any]] = []
+        jax.tree.map(
+            lambda operand, labels: operand is None or present.append((labels, operand)),
+            operands,
+            axes.operands,
+            is_leaf=lambda operand: operand is None,
+        )
         inputs = [_bind(labels, operand.shape) for labels, operand in present]
         outputs = [
             _bind(*pair) for pair in zip(axes.results, (r.shape for r in results), strict=True)

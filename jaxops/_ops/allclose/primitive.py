@@ -17,7 +17,7 @@ from jaxops._ops.allclose.signature import Operands, Options
 
 def _axes(operands: Operands, options: Options) -> Axes:
     labels = range(-operands.a.ndim, 0)
-    return Axes([labels] * len(operands), [labels[: len(labels) - options.core_rank]])
+    return Axes(Operands(*[labels] * len(operands)), [labels[: len(labels) - options.core_rank]])
 
 
 def _on_shard(

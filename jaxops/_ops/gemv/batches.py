@@ -48,8 +48,10 @@ def refusal(operands: Operands, options: Options, most_vectors: int = MOST_VECTO
     return None
 
 
-def _as_one_stack(operands: Operands, stack_axis: int) -> Operands:
+def _as_one_stack(operands: Operands, options: Options) -> Operands:
     """Joins the stack axis and the batch axes after it into one, just before the matrix's two."""
+    if not (stack_axis := options.stack_axis):
+        return operands
     # Otherwise XLA fuses an update of the stack into our reshapes, and copies the stack for it.
     operands = operands._replace(a=jax.lax.optimization_barrier(operands.a))
     size, *inner = operands.a.shape[stack_axis:-2]
@@ -72,18 +74,35 @@ def run_flat(
     options: Options,
     most_vectors: int = MOST_VECTORS,
 ) -> list[jax.Array]:
-    """Calls a kernel that gives `[*batch, vectors, outputs]`, for `most_vectors` a pass.
-
-    It gets the matrix operands as `[*batch, stack, rows, columns]`, and the others as
-    `[*batch, vectors, length]`. Any of their leading sizes may be 1, and broadcasts.
-    """
-    if options.stack_axis:
-        operands = _as_one_stack(operands, options.stack_axis)
+    """Calls a kernel that takes operands from `flatten`, and gives `[*batch, vectors, outputs]`."""
+    operands = _as_one_stack(operands, options)
     batch, varying, shared = _batch_axes(operands)
-    order = [*varying, *shared, len(batch)]
-    vectors = vector_count(operands)
+    order, vectors = [*varying, *shared, len(batch)], vector_count(operands)
+    result = kernel(_in_passes(operands, most_vectors), options)
+    outputs, padded = result.shape[-1], prod(_passes(vectors, most_vectors))
+    result = result.reshape(prod(batch[axis] for axis in varying), padded, outputs)
+    result = result[:, :vectors].reshape(*(batch[axis] for axis in order[:-1]), outputs)
+    return [result.transpose([order.index(axis) for axis in range(len(order))])]
+
+
+def flatten(operands: Operands, options: Options, most_vectors: int) -> Operands:
+    """The matrix operands as `[*batch, stack, rows, columns]`, for `most_vectors` a pass.
+
+    The others become `[*batch, vectors, length]`. Any leading size may be 1, and broadcasts.
+    """
+    return _in_passes(_as_one_stack(operands, options), most_vectors)
+
+
+def _passes(vectors: int, most_vectors: int) -> tuple[int, int]:
+    """Their number, and the vectors of each."""
     passes = ceil_div(vectors, most_vectors)
-    per_pass = ceil_div(vectors, passes) if is_static((vectors,)) else most_vectors
+    return passes, ceil_div(vectors, passes) if is_static((vectors,)) else most_vectors
+
+
+def _in_passes(operands: Operands, most_vectors: int) -> Operands:
+    batch, varying, shared = _batch_axes(operands)
+    order, vectors = [*varying, *shared, len(batch)], vector_count(operands)
+    passes, per_pass = _passes(vectors, most_vectors)
 
     def sort_axes(name: str, array: jax.Array) -> jax.Array:
         matrices = [array.shape[axis] for axis in varying]
@@ -106,11 +125,7 @@ def run_flat(
         name: array.reshape(*shape, *array.shape[rank:])
         for (name, array), shape in zip(named.items(), merged, strict=True)
     }
-    result = kernel(Operands(**flat), options)
-    outputs = result.shape[-1]
-    result = result.reshape(prod(batch[axis] for axis in varying), passes * per_pass, outputs)
-    result = result[:, :vectors].reshape(*(batch[axis] for axis in order[:-1]), outputs)
-    return [result.transpose([order.index(axis) for axis in range(len(order))])]
+    return Operands(**flat)
 
 
 def flat_result_shape(flat: Operands, options: Options) -> Shape:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jaxops._core.choice import Implementation
-from jaxops._core.dtypes import FP8S, arithmetic_dtype
+from jaxops._core.dtypes import arithmetic_dtype
 from jaxops._core.equation import Definition
-from jaxops._core.formats import FORMATS
+from jaxops._core.formats import CODES_BESIDE_FP8
 from jaxops._core.gradient_guard import forbidden_tangent
 from jaxops._core.mosaic.kernel import pallas_kernel
 from jaxops._core.primitive import Op
@@ -27,9 +27,7 @@ gemv_p = Op(
         sharding.axes,
         sharding.on_shard,
         {
-            "pallas": pallas_kernel(
-                "jaxops._ops.gemv.pallas.entry", tuple(each for each in FORMATS if each not in FP8S)
-            ),
+            "pallas": pallas_kernel("jaxops._ops.gemv.pallas.entry", CODES_BESIDE_FP8),
             "ffi": ffi.kernel,
         },
         reference_has_loops=True,

@@ -30,16 +30,22 @@ def axes(operands: Operands, options: Options) -> Axes:
     )
 
 
+def with_own_scales(operands: Operands, options: Options, shard: Shard) -> tuple[Operands, Options]:
+    """Where a shard cuts blocks, it has been given all their scales, and picks its own."""
+    if operands.scale is None:
+        return operands, options
+    labels, shape = matrix_labels(operands.a.ndim, options), options.matrix_shape(operands.a)
+    block, places = blocks.cut_by_shard(options.block, shape, labels, shard)
+    scale, zero_point = blocks.take_scales((operands.scale, operands.zero_point), places)
+    operands = operands._replace(scale=scale, zero_point=zero_point)
+    return operands, dataclasses.replace(options, block=block)
+
+
 def on_shard(
     run: Run[Operands, Options], operands: Operands, options: Options, shard: Shard
 ) -> Sequence[jax.Array]:
-    a, _, y, alpha, beta, scale, index, zero_point, _ = operands
-    if scale is not None:
-        labels = matrix_labels(a.ndim, options)
-        block, places = blocks.cut_by_shard(options.block, options.matrix_shape(a), labels, shard)
-        scale, zero_point = blocks.take_scales((scale, zero_point), places)
-        operands = operands._replace(scale=scale, zero_point=zero_point)
-        options = dataclasses.replace(options, block=block)
+    operands, options = with_own_scales(operands, options, shard)
+    a, _, y, alpha, beta, _, index, *_ = operands
     if not shard.mesh_axes(["terms", "stack"]):
         return run(operands, options)
 

@@ -69,6 +69,19 @@ backward_p = Op(
         },
     )
 )
+# `jaxops.fuse` binds these when it lowers a call, so they are never differentiated.
+fused_forward_p, fused_backward_p = (
+    Op(
+        Definition(
+            name,
+            reference.fused,
+            sharding.fused_axes,
+            sharding.fused_on_shard,
+            {"pallas": pallas_kernel("jaxops._ops.rms_norm.pallas.fused")},
+        )
+    )
+    for name in ("fused_rms_norm", "fused_rms_norm_backward")
+)
 
 
 @rms_norm_p.define_jvp

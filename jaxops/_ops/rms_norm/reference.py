@@ -11,15 +11,18 @@ from jax import lax
 
 from jaxops._core import fp8
 from jaxops._core.dtypes import DType, arithmetic_dtype, narrow, widen
+from jaxops._core.elementwise import Evaluation
 from jaxops._core.shapes import full_shape
 from jaxops._core.sharding.axes import MeshAxes
 from jaxops._ops.quantize.reference import quantize
 from jaxops._ops.quantize.signature import Operands as QuantizeOperands
 from jaxops._ops.quantize.signature import Options as QuantizeOptions
-from jaxops._ops.rms_norm import math
+from jaxops._ops.rms_norm import graphs, math
 from jaxops._ops.rms_norm.signature import (
     BackwardOperands,
     BackwardOptions,
+    FusedOperands,
+    FusedOptions,
     MaximaOptions,
     Operands,
     Options,
@@ -115,6 +118,23 @@ def backward(operands: BackwardOperands, options: BackwardOptions) -> list[jax.A
         if dtype is not None:
             gradients.append(narrow(jnp.sum(terms, options.summed_axes, keepdims=True), dtype))
     return gradients
+
+
+def fused(operands: FusedOperands, options: FusedOptions) -> list[jax.Array]:
+    graph, norm = options.graph, options.norm
+    values = Evaluation.on_arrays(graph, operands.arrays, full_shape(operands))
+    x = values[options.x]
+    rows = _Rows.of(x, norm)
+    formula = _for_one_kernel if options.direction is None else math.normalise
+    normalised = _normalise(rows, x, graph.dtype(options.x), norm.eps, formula)
+    values.given[graphs.UNIT] = normalised.unit
+    if options.direction is not None:
+        direction = values[options.direction]
+        along = math.component_along(rows, normalised, direction)
+        values.given[graphs.PULLED_BACK] = math.apply_jacobian(normalised, direction, along)
+    results = [narrow(values.unrounded(number), graph.dtype(number)) for number in options.results]
+    sums = (jnp.sum(values[each], options.summed_axes, keepdims=True) for each in options.terms)
+    return [*results, *map(narrow, sums, options.parameter_dtypes)]
 
 
 def _widen_all[T](operands: T, options: Options) -> T:

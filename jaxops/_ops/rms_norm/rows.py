@@ -10,7 +10,14 @@ from typing import Any
 import jax
 
 from jaxops._core.shapes import Shape, full_shape, is_static, merge_axes
-from jaxops._ops.rms_norm.signature import BackwardOperands, BackwardOptions, Operands, Options
+from jaxops._ops.rms_norm.signature import (
+    BackwardOperands,
+    BackwardOptions,
+    FusedOperands,
+    FusedOptions,
+    Operands,
+    Options,
+)
 
 
 def row_length(operands: Any, options: Options) -> int:
@@ -33,6 +40,16 @@ def forward_refusal(operands: Operands, options: Options) -> str | None:
 def backward_refusal(operands: BackwardOperands, options: BackwardOptions) -> str | None:
     shapes = [each.shape for each in jax.tree.leaves(operands.weight)]
     return _refusal(operands, options.norm, [*shapes, parameter_shape(operands, options)])
+
+
+def fused_refusal(operands: FusedOperands, options: FusedOptions) -> str | None:
+    norm = options.norm
+    whole, after = operands.x.shape[norm.axes[0] :], -1 - norm.axes[-1]
+    like_weight = whole[: len(whole) - after] + (1,) * after
+    for array in operands.arrays:
+        if array.shape[norm.axes[0] :] not in (whole, like_weight, (1,) * len(whole)):
+            return "a neighbour broadcasts along only some of a row's axes"
+    return _refusal(operands, norm, [parameter_shape(operands, options)])
 
 
 def _refusal(operands: Any, options: Options, parameter_shapes: list[Shape]) -> str | None:
@@ -61,7 +78,7 @@ def flatten[T](operands: T, options: Options, *others: Shape) -> tuple[T, list[S
     return flat, rows[: 1 + len(others)]
 
 
-def parameter_shape(operands: BackwardOperands, options: BackwardOptions) -> Shape:
+def parameter_shape(operands: Any, options: BackwardOptions | FusedOptions) -> Shape:
     """The shape of the weight and bias gradients, or all ones without them."""
     shape = full_shape(operands)
     if not options.parameter_dtypes:

@@ -15,6 +15,8 @@ from jaxops._ops.quantize import signature as quantize_signature
 from jaxops._ops.rms_norm.signature import (
     BackwardOperands,
     BackwardOptions,
+    FusedOperands,
+    FusedOptions,
     MaximaOptions,
     Operands,
     Options,
@@ -50,6 +52,14 @@ def backward_axes(operands: BackwardOperands, options: BackwardOptions) -> Axes:
     rows, parameter = _labels(operands.x.ndim, options.norm)
     results = [rows] * len(options.input_dtypes) + [parameter] * len(options.parameter_dtypes)
     return Axes(BackwardOperands(rows, parameter, rows, rows), results, options.norm.axes)
+
+
+def fused_axes(operands: FusedOperands, options: FusedOptions) -> Axes:
+    shape = operands.x.shape
+    rows, parameter = _labels(len(shape), options.norm)
+    labels = tuple(rows if array.shape == shape else parameter for array in operands.arrays)
+    results = [rows] * len(options.results) + [parameter] * len(options.terms)
+    return Axes(FusedOperands(labels), results, options.norm.axes)
 
 
 def _for_shard(options: Options, shard: Shard) -> Options:
@@ -102,6 +112,26 @@ def backward_on_shard(
     wide = dataclasses.replace(
         options, weight_dtype=widened(options.weight_dtype), bias_dtype=widened(options.bias_dtype)
     )
-    results, count = run(operands, wide), len(options.input_dtypes)
+    return _add_up_parameters(run(operands, wide), options, shard)
+
+
+def fused_on_shard(
+    run: Run[FusedOperands, FusedOptions],
+    operands: FusedOperands,
+    options: FusedOptions,
+    shard: Shard,
+) -> Sequence[jax.Array]:
+    options = dataclasses.replace(options, norm=_for_shard(options.norm, shard))
+    if not shard.mesh_axes(options.summed_axes):
+        return run(operands, options)
+    dtypes = tuple(map(arithmetic_dtype, options.parameter_dtypes))
+    wide = dataclasses.replace(options, parameter_dtypes=dtypes)
+    return _add_up_parameters(run(operands, wide), options, shard)
+
+
+def _add_up_parameters(
+    results: Sequence[jax.Array], options: BackwardOptions | FusedOptions, shard: Shard
+) -> list[jax.Array]:
+    count = len(results) - len(options.parameter_dtypes)
     sums = (shard.sum(each, options.summed_axes) for each in results[count:])
     return [*results[:count], *map(narrow, sums, options.parameter_dtypes)]

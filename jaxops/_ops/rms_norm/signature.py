@@ -3,12 +3,14 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxops._core.dtypes import DType, promote
+from jaxops._core.elementwise import Graph
 from jaxops._core.fp8 import row_group
 from jaxops._core.recipes import Fp8
-from jaxops._core.shapes import Shape
+from jaxops._core.shapes import Shape, full_shape
 from jaxops._core.sharding.axes import MeshAxes
 
 
@@ -106,3 +108,41 @@ class BackwardOptions:
     @property
     def parameter_dtypes(self) -> list[DType]:
         return [dtype for dtype in (self.weight_dtype, self.bias_dtype) if dtype is not None]
+
+
+class FusedOperands(NamedTuple):
+    """All that a norm and its neighbours read. These need not span the normalised axes."""
+
+    arrays: tuple[Any, ...]
+
+    @property
+    def x(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(full_shape(self.arrays), jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedOptions:
+    """A norm inside an elementwise graph. The results are `results`, and then sums of `terms`."""
+
+    norm: Options
+    """Its weight offset and result dtype are already in the graph."""
+    graph: Graph
+    x: int
+    results: tuple[int, ...]
+    direction: int | None = None
+    """In a backward pass, the gradient of `x / rms`."""
+    terms: tuple[int, ...] = ()
+    parameter_dtypes: tuple[DType, ...] = ()
+    """Those of the sums."""
+    summed_axes: tuple[int, ...] = ()
+    rearranged_by: str | None = None
+    """An operation after the norm that XLA can fuse, and a kernel cannot."""
+
+    @property
+    def core_rank(self) -> int:
+        return -min(self.norm.axes + self.summed_axes)
+
+    @property
+    def dtypes(self) -> dict[str, DType]:
+        dtypes = (*map(self.graph.dtype, self.results), *self.parameter_dtypes)
+        return {f"result {number}": dtype for number, dtype in enumerate(dtypes)}

@@ -64,9 +64,15 @@ class RowGrid(NamedTuple):
         return jax.ShapeDtypeStruct(tile.in_memory_order(self.extents, row_shape), dtype)
 
     def with_tile_axes[T](self, arrays: T, tile: RowTile) -> T:
-        """Splits the last axis, of `length` times the stride or of `length`, as the tile does."""
+        """Splits the last axis as the tile does: `length` times the stride, `length`, or 1."""
         last = (self.length, -1) if self.strided else tile.row_shape
-        return jax.tree.map(lambda array: array.reshape(*array.shape[:-1], *last), arrays)
+
+        def split(array: jax.Array) -> jax.Array:
+            return array.reshape(
+                *array.shape[:-1], *(last if array.shape[-1] > 1 else [1] * len(last))
+            )
+
+        return jax.tree.map(split, arrays)
 
     def check(self, tile: RowTile, chip: Chip) -> None:
         """Requires that the tile takes every element once, and stays in bounds."""

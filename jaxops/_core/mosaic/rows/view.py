@@ -1,6 +1,7 @@
 """One block's tile of rows inside a kernel: its loads, stores and reductions."""
 
 import dataclasses
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxops._core import fp8
 from jaxops._core.dtypes import DType
+from jaxops._core.elementwise import Evaluation, Graph
 from jaxops._core.mosaic import memory
 from jaxops._core.mosaic.cluster import Cluster
 from jaxops._core.mosaic.layout import slice_axis
@@ -47,6 +49,21 @@ class TileView:
 
     def store(self, ref: jax.Ref, value: jax.Array) -> None:
         memory.store(self.tile.layout, ref, self._selection, value)
+
+    def evaluation(self, graph: Graph, load: Callable[[int], jax.Array]) -> Evaluation:
+        return memory.evaluation(self.tile.layout, self.tile.shape, graph, load)
+
+    def store_known(
+        self, values: Evaluation, results: Iterable[tuple[jax.Ref, int]]
+    ) -> list[tuple[jax.Ref, int]]:
+        """Stores the nodes that can be computed by now, to free registers, and gives the others."""
+        waiting = []
+        for ref, number in results:
+            if values.can_compute(number):
+                self.store(ref, values.unrounded(number))
+            else:
+                waiting.append((ref, number))
+        return waiting
 
     def prefetch(self, ref: jax.Ref) -> None:
         """Starts to fetch a tile of one contiguous row into the L2 cache."""

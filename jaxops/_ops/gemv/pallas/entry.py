@@ -21,14 +21,14 @@ _SMALL_MATRIX_ELEMENTS = 2**13
 _SHORT_VECTOR = {False: 256, True: 96}
 
 
-def _most_vectors(operands: Operands, options: Options) -> int:
+def most_vectors(operands: Operands, options: Options) -> int:
     """Those of one pass over the matrix."""
     return most_wgmma_vectors(Problem.of(operands, options, 1, 1), target_chip()) or MOST_VECTORS
 
 
 def refusal(operands: Operands, options: Options) -> str | None:
-    most_vectors = _most_vectors(operands, options)
-    vectors = min(most_vectors, batches.vector_count(operands))
+    per_pass = most_vectors(operands, options)
+    vectors = min(per_pass, batches.vector_count(operands))
     rows, columns = options.matrix_shape(operands.a)[-2:]
     tile_reach = min(rows, TALLEST_USUAL_TILE) * columns
     if max(tile_reach, vectors * columns, vectors * rows) >= INT32_LIMIT:
@@ -40,13 +40,13 @@ def refusal(operands: Operands, options: Options) -> str | None:
     ):
         return "the tensor scale varies along the terms"
     # The reference sums a float32 result in chunks, which costs far more than passes of wgmma do.
-    limit = batches.vector_count(operands) if most_vectors > MOST_VECTORS else MOST_VECTORS
+    limit = batches.vector_count(operands) if per_pass > MOST_VECTORS else MOST_VECTORS
     return batches.refusal(operands, options, limit)
 
 
 def drawback(operands: Operands, options: Options) -> str | None:
     a, x = operands.a, operands.x
-    if reason := gpu_drawback(operands, options, _most_vectors(operands, options)):
+    if reason := gpu_drawback(operands, options, most_vectors(operands, options)):
         return reason
     vectors, terms, matrices = batches.vector_count(operands), x.shape[-1], math.prod(a.shape[:-2])
     if options.is_narrow(a) or (options.indexed and vectors <= MOST_WGMMA_VECTORS):
@@ -63,11 +63,11 @@ def drawback(operands: Operands, options: Options) -> str | None:
 
 
 def run(operands: Operands, options: Options) -> list[jax.Array]:
-    most_vectors = _most_vectors(operands, options)
+    per_pass = most_vectors(operands, options)
 
     def run_flat(flat: Operands, options: Options) -> jax.Array:
         if experts.saves_time(flat, options):
-            return experts.run_grouped(flat, options, most_vectors)
+            return experts.run_grouped(flat, options, per_pass)
         return kernel.run(flat, options)
 
-    return batches.run_flat(run_flat, operands, options, most_vectors)
+    return batches.run_flat(run_flat, operands, options, per_pass)

@@ -1,6 +1,8 @@
 """The gemv kernel: a block streams the terms of a tile of outputs past its vectors."""
 
+import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from math import prod
 
 import jax
@@ -45,14 +47,18 @@ def run(operands: Operands, options: Options, skips_missing: bool = False) -> ja
     result = launch(
         "gemv",
         body,
-        # TMA takes few axes, so the leading ones become one.
-        jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), operands),
+        with_one_leading_axis(operands),
         jax.ShapeDtypeStruct((prod(batch), vectors, splits, outputs), dtype),
         chosen.launch,
     ).reshape(*batch, vectors, splits, outputs)
     if splits > 1:
         return sum_columns(result, options.out_dtype, math.combine, epilogue_operands)
     return result.squeeze(-2)
+
+
+def with_one_leading_axis(operands: Operands) -> Operands:
+    """TMA takes few axes."""
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), operands)
 
 
 def _epilogue_operands(operands: Operands) -> list:
@@ -68,51 +74,91 @@ def _run_block(
     inputs: Operands,
     output: jax.Ref,
 ) -> None:
-    problem, layout, (matrix, split, tile_number) = plan.problem, plan.mainloop.result_layout, at
-    refs = _matrix_refs(
-        inputs, operands, unravel(matrix, flat_result_shape(operands, options)[:-2])
-    )
-    vectors, outputs = Window(0, problem.vectors), plan.tiles[tile_number]
+    matrix, split, tile_number = at
+    refs = matrix_refs(inputs, operands, unravel(matrix, flat_result_shape(operands, options)[:-2]))
+    place = [matrix, Window(0, plan.problem.vectors), split, plan.tiles[tile_number]]
 
+    def store(results: list[jax.Array]) -> None:
+        memory.store(plan.mainloop.result_layout, output, place, *results)
+
+    sum_products([(plan, refs)], options, split, tile_number, cluster, store)
+
+
+def sum_products(
+    products: Sequence[tuple[GemvPlan, Operands]],
+    options: Options,
+    split: Index,
+    tile_number: Index,
+    cluster: Cluster,
+    store: Callable[[list[jax.Array]], None],
+    has_loaded: bool = False,
+) -> None:
+    """Sums one tile of each product in turn. `store` gets them all, in a cluster's first block.
+
+    The operands are the refs of one matrix. `has_loaded` says that loads for `store` are waiting.
+    """
     # What the end needs is loaded first, so that its latency hides behind the mainloop.
-    epilogue_values = jax.tree.map(
-        lambda ref: memory.load(layout, ref, [vectors, outputs], jnp.float32),
-        _epilogue_operands(refs),
-    )
-    term_scales, output_scales = refs.scale, []
-    if refs.scale is not None and not problem.scales_vary_with_terms:
-        term_scales, block_outputs = None, problem.block_outputs
-        output_scales.append(_load_output_scales(plan, refs.scale, outputs, block_outputs, options))
-    if refs.tensor_scale is not None:
-        output_scales.append(_load_output_scales(plan, refs.tensor_scale, outputs, 1, options))
-    if jax.tree.leaves((epilogue_values, output_scales)):
+    tiles = [_ProductTile.load(plan, refs, options, tile_number) for plan, refs in products]
+    if has_loaded or any(jax.tree.leaves((t.epilogue_values, t.output_scales)) for t in tiles):
         start_loads()
+    layout = tiles[0].plan.mainloop.result_layout
 
-    scale, zero_point = jax.tree.map(Grid, (term_scales, refs.zero_point))
-    weights = Weights(
-        refs.a, options.code_type, scale, options.scale_type, zero_point, problem.block
-    )
-    tile = Tile(weights, refs.x, vectors, outputs)
-    steps = plan.split_k.steps(problem.terms, split, cluster.rank)
+    def store_sums(sums: list[jax.Array]) -> None:
+        pairs = zip(sums, tiles, strict=True)
+        store([math.combine(each, *tile.epilogue_values) for each, tile in pairs])
 
-    def scaled(sums: jax.Array) -> jax.Array:
-        return functools.reduce(jnp.multiply, output_scales, sums)
-
-    def store(sums: jax.Array) -> None:
-        result = math.combine(sums, *epilogue_values)
-        memory.store(layout, output, [matrix, vectors, split, outputs], result)
-
-    def finish(total: jax.Array) -> None:
-        sums = scaled(total)
+    def finish(totals: list[jax.Array]) -> None:
+        sums = [tile.scaled(total) for tile, total in zip(tiles, totals, strict=True)]
         # Storing before the check puts the rare code last. Jumping over it cost up to 4%.
-        store(sums)
-        if plan.checks_for_overflow:
-            mended = functools.partial(mend_overflow, sums, plan, tile, split, scaled)
-            pl.when(any_not_finite(sums, layout))(lambda: store(mended()))
+        store_sums(sums)
+        if any(tile.plan.checks_for_overflow for tile in tiles):
+            overflowed = functools.reduce(jnp.logical_or, (any_not_finite(s, layout) for s in sums))
+            pairs = list(zip(sums, tiles, strict=True))
+            pl.when(overflowed)(lambda: store_sums([tile.mended(s, split) for s, tile in pairs]))
 
-    add_up = functools.partial(plan.mainloop.sum, problem, tile, steps)
-    total = first_try(add_up, plan) if plan.checks_for_overflow else add_up()
-    cluster.reduce_to_first(total, layout, finish)
+    cluster.reduce_to_first([tile.add_up(split, cluster.rank) for tile in tiles], layout, finish)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ProductTile:
+    plan: GemvPlan
+    tile: Tile
+    epilogue_values: list
+    output_scales: list[jax.Array]
+
+    @staticmethod
+    def load(
+        plan: GemvPlan, refs: Operands, options: Options, tile_number: Index
+    ) -> "_ProductTile":
+        problem, layout = plan.problem, plan.mainloop.result_layout
+        vectors, outputs = Window(0, problem.vectors), plan.tiles[tile_number]
+        epilogue_values = jax.tree.map(
+            lambda ref: memory.load(layout, ref, [vectors, outputs], jnp.float32),
+            _epilogue_operands(refs),
+        )
+        term_scales, scales = refs.scale, []
+        if refs.scale is not None and not problem.scales_vary_with_terms:
+            term_scales, block_outputs = None, problem.block_outputs
+            scales.append(_load_output_scales(plan, refs.scale, outputs, block_outputs, options))
+        if refs.tensor_scale is not None:
+            scales.append(_load_output_scales(plan, refs.tensor_scale, outputs, 1, options))
+        scale, zero_point = jax.tree.map(Grid, (term_scales, refs.zero_point))
+        weights = Weights(
+            refs.a, options.code_type, scale, options.scale_type, zero_point, problem.block
+        )
+        return _ProductTile(plan, Tile(weights, refs.x, vectors, outputs), epilogue_values, scales)
+
+    def add_up(self, split: Index, rank: Index) -> jax.Array:
+        plan = self.plan
+        steps = plan.split_k.steps(plan.problem.terms, split, rank)
+        add_up = functools.partial(plan.mainloop.sum, plan.problem, self.tile, steps)
+        return first_try(add_up, plan) if plan.checks_for_overflow else add_up()
+
+    def scaled(self, sums: jax.Array) -> jax.Array:
+        return functools.reduce(jnp.multiply, self.output_scales, sums)
+
+    def mended(self, sums: jax.Array, split: Index) -> jax.Array:
+        return mend_overflow(sums, self.plan, self.tile, split, self.scaled)
 
 
 def _load_output_scales(
@@ -127,7 +173,7 @@ def _load_output_scales(
     )
 
 
-def _matrix_refs(refs: Operands, operands: Operands, matrix: list[Index]) -> Operands:
+def matrix_refs(refs: Operands, operands: Operands, matrix: list[Index]) -> Operands:
     """The 2-D parts of the operands that belong to one matrix of the batch."""
     position: Index = 0
     if refs.index is not None:

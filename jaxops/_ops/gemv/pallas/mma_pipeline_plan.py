@@ -53,7 +53,8 @@ class Tiling:
 
     @property
     def scratch_bytes(self) -> int:
-        return self.mainloop.scratch_bytes(self.problem, self.outputs, self.step_terms)
+        own = self.mainloop.scratch_bytes(self.problem, self.outputs, self.step_terms)
+        return own + self.problem.resident_bytes
 
     @property
     def tile_registers(self) -> int:

@@ -27,7 +27,7 @@ from jaxops._core.mosaic.threads import VECTOR_BYTES
 from jaxops._core.mosaic.tiling import Index, Window, pieces
 from jaxops._core.shapes import Shape, ceil_div, round_up
 from jaxops._ops.gemv.pallas.mainloop import Tile, in_matrix_order
-from jaxops._ops.gemv.pallas.problem import Problem
+from jaxops._ops.gemv.pallas.problem import RESIDENT_CHUNK, Problem
 from jaxops._ops.gemv.pallas.weights import Grid
 
 type Stage = dict[str, jax.Ref]
@@ -76,7 +76,10 @@ class Pipeline:
 
     def check(self) -> None:
         require(self.stages >= 2, "its pipeline has a stage to read and one to fill")
-        require({"words", "x"} <= self._buffers.keys(), "its copies are aligned")
+        copied = {"words", "x"} if self._copies_vectors else {"words"}
+        require(copied <= self._buffers.keys(), "its copies are aligned")
+        is_padded = self._copies_vectors or RESIDENT_CHUNK % self.step_terms == 0
+        require(is_padded, "resident vectors are padded to whole steps")
 
     @property
     def shared_memory_bytes(self) -> int:
@@ -138,8 +141,14 @@ class Pipeline:
         return {name: buffer for name, buffer in buffers.items() if buffer}
 
     @property
+    def _copies_vectors(self) -> bool:
+        return self.feeds_wgmma or not self.problem.has_resident_vectors
+
+    @property
     def _x_buffer(self) -> Buffer | None:
         vectors, dtype = self.problem.vectors, self.problem.x_dtype
+        if not self._copies_vectors:
+            return None
         if not self.feeds_wgmma:
             extents, sizes = (vectors, self.problem.terms), (vectors, self.step_terms)
             # Rows must start at a multiple of the eight elements that a register has at most.
@@ -176,6 +185,8 @@ class Pipeline:
                     Window(buffer.first_column(columns), buffer.columns),
                 ]
                 copy(name, source, entries, stage[name], term_axis=int(not transposed))
+        if not self._copies_vectors:
+            return
         if not self.feeds_wgmma:
             copy("x", tile.x, [tile.vectors, terms], stage["x"])
             return
@@ -212,7 +223,8 @@ class Pipeline:
             zero_point=weights.zero_point and shifted("zero_point", weights.zero_point),
             is_staged=True,
         )
-        return tile._replace(weights=weights, x=stage["x"], outputs=Window(0, tile.outputs.size))
+        x = stage["x"] if self._copies_vectors else tile.x.at[:, pl.ds(terms.start, terms.size)]
+        return tile._replace(weights=weights, x=x, outputs=Window(0, tile.outputs.size))
 
 
 def _buffer(

@@ -40,11 +40,12 @@ class GemvPlan:
 
     @property
     def launch(self) -> LaunchConfig:
+        own = self.mainloop.scratch_bytes(self.problem, self.tile_outputs, self.split_k.step_terms)
         return LaunchConfig(
             (self.problem.matrices, self.split_k.splits, self.tiles.count),
             self.split_k.cluster_size,
             self.sums_shape,
-            self.mainloop.scratch_bytes(self.problem, self.tile_outputs, self.split_k.step_terms),
+            own + self.problem.resident_bytes,
         )
 
     @property

@@ -1,6 +1,7 @@
 """What a plan for the gemv kernel depends on."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 
@@ -8,10 +9,14 @@ from jaxops._core.blocks import block_sizes
 from jaxops._core.chip import Chip
 from jaxops._core.dtypes import E8M0, DType
 from jaxops._core.formats import E4M3, FORMATS
+from jaxops._core.mosaic.plans import ALLOCATION_BYTES
 from jaxops._core.mosaic.split_k import Reduction
+from jaxops._core.shapes import Shape, round_up
 from jaxops._ops.gemv.signature import Operands, Options
 
 _LARGE_BYTES_PER_MULTIPROCESSOR = 2**16
+# Resident vectors are padded to a multiple of this, which is the longest step of a pipeline.
+RESIDENT_CHUNK = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +27,8 @@ class Problem(Reduction):
     """The rows and columns of the matrix that share a scale."""
     has_tensor_scale: bool = False
     zero_point_dtype: DType | None = None
+    has_resident_vectors: bool = False
+    """Whether a block holds the whole vectors in shared memory, where a norm has put them."""
 
     @staticmethod
     def of(operands: Operands, options: Options, matrices: int, vectors: int) -> "Problem":
@@ -44,6 +51,16 @@ class Problem(Reduction):
     def is_large(self, chip: Chip) -> bool:
         """Whether every multiprocessor gets enough of it to fill a pipeline."""
         return self.size_in_bytes >= _LARGE_BYTES_PER_MULTIPROCESSOR * chip.multiprocessors
+
+    @property
+    def resident_shape(self) -> Shape:
+        """Eight more elements keep the vectors in different banks."""
+        return self.vectors, round_up(self.terms, RESIDENT_CHUNK) + 8
+
+    @property
+    def resident_bytes(self) -> int:
+        size = math.prod(self.resident_shape) * self.x_dtype.itemsize
+        return round_up(size, ALLOCATION_BYTES) if self.has_resident_vectors else 0
 
     @property
     def is_narrow(self) -> bool:

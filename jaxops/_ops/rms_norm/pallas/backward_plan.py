@@ -47,9 +47,9 @@ class Problem:
     kept: Shape
     """The grid's extents, with 1 for each axis over which the parameter gradients are summed."""
     stream_dtypes: tuple[DType, ...]
-    """Those of x, dy and, if there is one, the sum's gradient."""
+    """Those of x, of dy, and of any other array of their size."""
     parameters: int
-    """How many of the weight and the bias want a gradient."""
+    """How many sums over the rows it keeps, such as the weight's gradient."""
 
     def summed_tile_counts(self, tile: RowTile) -> Shape:
         """The tiles that add to one parameter gradient, along each axis."""
@@ -126,9 +126,9 @@ def _tall_chunks(grid: RowGrid, dtype: DType) -> RowTile:
 
 def _working_registers(problem: Problem, tile: RowTile) -> int:
     sums = problem.parameters / (tile.vector_width if ParameterSums(tile).meets_every_step else 1)
-    # The sum's gradient stays packed until it is added.
-    sum_gradient = 0.5 if len(problem.stream_dtypes) > 2 else 0
-    return _OTHER_REGISTERS + int(tile.thread_elements * (_LIVE_ARRAYS + sum_gradient + sums))
+    # Further streams, such as the sum's gradient, stay packed until they are used.
+    packed = len(problem.stream_dtypes[2:]) / 2
+    return _OTHER_REGISTERS + int(tile.thread_elements * (_LIVE_ARRAYS + packed + sums))
 
 
 def _loaded_registers(problem: Problem, tile: RowTile) -> int:

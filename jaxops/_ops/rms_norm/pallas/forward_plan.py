@@ -26,7 +26,8 @@ class Problem:
     """That of what is normalised."""
     group: int | None = None
     """The elements of a quantised result that share a scale, if fewer than a row."""
-    has_residual: bool = False
+    has_second_stream: bool = False
+    """Whether it reads another array of that size, such as a residual."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _prefetch_rows(problem: Problem, tile: RowTile) -> int:
     """
     grid = problem.grid
     is_oversized = tile.elements > ONE_ARRAY.alone and not grid.strided and not tile.group
-    if not is_oversized or problem.dtype.itemsize > 2 or problem.has_residual:
+    if not is_oversized or problem.dtype.itemsize > 2 or problem.has_second_stream:
         return 0
     distance = _L2_WINDOW_BYTES // (grid.length * problem.dtype.itemsize)
     return distance if distance < grid.extents[grid.axis] else 0

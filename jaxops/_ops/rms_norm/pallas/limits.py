@@ -3,10 +3,12 @@
 from jaxops._core.mosaic.plans import INT32_LIMIT
 from jaxops._core.mosaic.rows.tile_plan import SEGMENT_ELEMENTS
 from jaxops._ops.rms_norm import rows
-from jaxops._ops.rms_norm.signature import BackwardOperands, Operands, Options
+from jaxops._ops.rms_norm.signature import BackwardOperands, FusedOperands, Operands, Options
 
 
-def offsets_refusal(operands: Operands | BackwardOperands, norm: Options) -> str | None:
+def offsets_refusal(
+    operands: Operands | BackwardOperands | FusedOperands, norm: Options
+) -> str | None:
     """Mosaic's offsets within a tile are 32-bit, and a tile of strided rows reaches far."""
     segment = min(rows.row_length(operands, norm), SEGMENT_ELEMENTS)
     if segment * rows.row_stride(operands, norm) >= INT32_LIMIT:

@@ -1,0 +1,24 @@
+"""Which calls with neighbours the norm's kernels serve."""
+
+import jax
+
+from jaxops._ops.rms_norm import rows
+from jaxops._ops.rms_norm.pallas import backward, forward
+from jaxops._ops.rms_norm.pallas.limits import offsets_refusal
+from jaxops._ops.rms_norm.signature import FusedOperands, FusedOptions
+
+
+def refusal(operands: FusedOperands, options: FusedOptions) -> str | None:
+    if reason := offsets_refusal(operands, options.norm) or rows.fused_refusal(operands, options):
+        return reason
+    return None if options.direction is None else backward.neighbours_refusal(operands, options)
+
+
+def drawback(operands: FusedOperands, options: FusedOptions) -> str | None:
+    if options.rearranged_by:
+        return f"XLA fuses the reference with the {options.rearranged_by} after it"
+    return None
+
+
+def run(operands: FusedOperands, options: FusedOptions) -> list[jax.Array]:
+    return (forward if options.direction is None else backward).run_fused(operands, options)
