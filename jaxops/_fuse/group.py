@@ -156,12 +156,13 @@ def _take_producers(kind: Kind, group: Group, program: Program) -> None:
     placements: dict[Var, set[Shape]] = {}
     waiting: list[tuple[int, int, JaxprEqn]] = []
     domain, before = group.calls[0].outvars[0].aval.shape, set(program.around(group.members)[0])
+    in_memory = set() if kind.has_prologue else {v for call in group.calls for v in call.invars}
 
     def need(equation: JaxprEqn, own: Sequence[Shape]) -> None:
         for atom, placement in zip(equation.invars, own, strict=True):
             if not isinstance(atom, Var) or (producer := program.producer.get(atom)) is None:
                 continue
-            if producer not in group.members and is_neighbour(producer):
+            if producer not in group.members and is_neighbour(producer) and atom not in in_memory:
                 if atom not in placements:
                     heapq.heappush(waiting, (-program.order[producer], id(producer), producer))
                 placements.setdefault(atom, set()).add(placement)

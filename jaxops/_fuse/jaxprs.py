@@ -15,7 +15,7 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
 
 
 def inline(jaxpr: Jaxpr, body_of: Callable[[JaxprEqn], Jaxpr | None]) -> Jaxpr:
-    """Puts bodies in place of their calls, drops dead code, and makes each view only once.
+    """Puts bodies in place of their calls, drops dead code, and views or reshards only once.
 
     After that, two calls that take one array also take one variable.
     """
@@ -40,7 +40,7 @@ def inline(jaxpr: Jaxpr, body_of: Callable[[JaxprEqn], Jaxpr | None]) -> Jaxpr:
             results: Sequence[Atom] = own.outvars
             if (inner := body_of(own)) is not None:
                 results = visit(inner, own.invars, own)
-            elif is_view(own) and variables(own.invars):
+            elif (is_view(own) or own.primitive.name == "reshard") and variables(own.invars):
                 results = views.setdefault((own.invars[0], own.outvars[0].aval), results)
             if results is own.outvars:
                 equations.append(own)

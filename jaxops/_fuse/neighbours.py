@@ -19,7 +19,7 @@ from jaxops._core.primitive import Op
 from jaxops._core.shapes import Shape, is_static
 from jaxops._core.sharding.explicit import spec_of
 
-_VIEWS = ("broadcast_in_dim", "copy", "reshape", "squeeze", "transpose")
+_VIEWS = ("broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "transpose")
 _ON_BOOLEANS = ("and", "not", "or")
 _HIGHEST_POWER = 8
 _LIBRARY_CALLS = ("conv_general_dilated", "dot_general", "ffi_call", "ragged_dot_general", "sort")
@@ -44,7 +44,11 @@ def jit_body(equation: JaxprEqn) -> Jaxpr | None:
 def is_view(equation: JaxprEqn) -> bool:
     """Whether its result holds the operand's elements, in their order."""
     name, params = equation.primitive.name, equation.params
-    if name not in _VIEWS or (name == "reshape" and params["dimensions"]):
+    if (
+        name not in _VIEWS
+        or len(equation.invars) != 1
+        or (name == "reshape" and params["dimensions"])
+    ):
         return False
     operand, result = equation.invars[0].aval, equation.outvars[0].aval
     if not is_static(operand.shape + result.shape):

@@ -78,7 +78,8 @@ def _replace(
     call: KernelCall,
     like: JaxprEqn,
 ) -> None:
-    params = {"as_written": as_written, "call": call}
+    """The new equation has the variables of `as_written` as its own."""
+    params = {"as_written": inline(as_written, _plain_call), "call": call}
     inputs, results = list(as_written.invars), list(as_written.outvars)
     program.replace(
         members, new_jaxpr_eqn(inputs, results, fused_p, params, set(), like.source_info, like.ctx)
@@ -95,7 +96,7 @@ def _join_norm(program: Program, products: JaxprEqn) -> None:
     if not norm or norm.primitive is not fused_p or not norm.params["call"] or norm.outvars != [x]:
         return
     if not program.escapes(x, [products]) and (joined := with_norm(norm.params["call"], call)):
-        both = inline(jaxpr_of([norm, products], products.outvars, program.jaxpr), _plain_call)
+        both = jaxpr_of([norm, products], products.outvars, program.jaxpr)
         _replace(program, [norm, products], both, joined, products)
 
 

@@ -35,7 +35,7 @@ def call_on_copy(run: Callable[[Copy], tuple[Any, Any]], args: Any, kwargs: Any)
 
 
 def call_and_find_changes(fn: Callable[..., Any], copy: Copy) -> tuple[Any, Any]:
-    objects = _nnx().merge(copy.graph, copy.state) if copy.graph else []
+    objects = _nnx().merge(copy.graph, copy.state, copy=True) if copy.graph else []
     remaining = iter(objects)
     leaves = [next(remaining) if each is None else each for each in copy.others]
     args, kwargs = copy.tree.unflatten(leaves)

@@ -54,12 +54,12 @@ def draw(seed, has_products):
     """Values are float32, so that another order of operations changes only their last bits."""
     rng = random.Random(seed)
     batch = rng.choice([(1,), (3,), (2, 2)] if has_products else [(5,), (2, 3), (1,), (3, 1, 4)])
-    length = rng.choice([64, 128, 136])
+    length = rng.choice([256, 264] if has_products else [64, 128, 136])
     shape = (*batch, length)
     small = [(length,), (*batch, 1), (), (batch[-1], length)]
     shapes = [shape, shape, shape, (length,), *rng.sample(small, 2)]
     arguments = [normal([seed, at], each) for at, each in enumerate(shapes)]
-    matrices = [normal([seed, 9, at], (length, length), scale=0.1) for at in range(3)]
+    matrices = [normal([seed, 9, at], (length, length), scale=0.06) for at in range(3)]
     mask = normal([seed, 10], shape) > -0.5
 
     def fn(arguments, matrices, implementation):

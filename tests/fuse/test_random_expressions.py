@@ -32,7 +32,9 @@ def test_norms(seed, capfd):
     program = draw(seed, has_products=False)
     fused = functools.partial(program.fn, implementation="pallas")
     # Fusing around the gradient meets other programs than fusing inside it.
-    fused = jaxops.fuse(with_gradients(fused)) if seed % 4 == 3 else with_gradients(jaxops.fuse(fused))
+    fused = (
+        jaxops.fuse(with_gradients(fused)) if seed % 4 == 3 else with_gradients(jaxops.fuse(fused))
+    )
     plain = with_gradients(functools.partial(program.fn, implementation="xla"))
     assert_close(jax.jit(fused)(*program.arguments), jax.jit(plain)(*program.arguments))
     assert "RACE DETECTED" not in capfd.readouterr().out

@@ -87,7 +87,8 @@ def _interpret[Operands](
         return traced.lower(lowering_platforms=("cpu",)).compile()
 
     def call(operands: Operands) -> Sequence[np.ndarray]:
-        with _interpreter_lock:
+        # The callback may run on the caller's thread, under the caller's mesh.
+        with _interpreter_lock, jax.set_mesh(None):
             return jax.tree.map(np.asarray, compiled()(operands))
 
     return jax.pure_callback(call, traced.out_info, operands)

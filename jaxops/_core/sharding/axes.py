@@ -76,13 +76,9 @@ class Labelling:
     """The axes of one call. Its arrays are the operands, the `positions` and then the results."""
 
     def __init__(self, axes: Axes, operands: Sequence[Any], results: Sequence[Any]) -> None:
-        present: list[tuple[Sequence[Hashable], Any]] = []
-        jax.tree.map(
-            lambda operand, labels: operand is None or present.append((labels, operand)),
-            operands,
-            axes.operands,
-            is_leaf=lambda operand: operand is None,
-        )
+        leaves, tree = jax.tree.flatten(operands, is_leaf=lambda operand: operand is None)
+        pairs = zip(tree.flatten_up_to(axes.operands), leaves, strict=True)
+        present = [pair for pair in pairs if pair[1] is not None]
         inputs = [_bind(labels, operand.shape) for labels, operand in present]
         outputs = [
             _bind(*pair) for pair in zip(axes.results, (r.shape for r in results), strict=True)

@@ -85,10 +85,10 @@ def _reference(operands: FusedOperands, options: FusedOptions) -> list[jax.Array
     products = [
         reference.gemv(each._replace(x=x), options.product)[0] for each in operands.products
     ]
-    return _apply_graph(products, operands, options)
+    return apply_graph(products, operands, options)
 
 
-def _apply_graph(
+def apply_graph(
     products: Sequence[jax.Array], operands: FusedOperands, options: FusedOptions
 ) -> list[jax.Array]:
     graph, results = options.graph, []
@@ -161,7 +161,7 @@ def _on_shard(
         return run(operands._replace(products=own_products), own_options)
     # The graph needs whole sums, so it comes after the all-reduce.
     sums = [sharding.on_shard(run_alone, each, options.product, own)[0] for each, own in pairs]
-    return _apply_graph(sums, operands, options)
+    return apply_graph(sums, operands, options)
 
 
 # `jaxops.fuse` binds this when it lowers a call, so it is never differentiated.

@@ -17,6 +17,8 @@ from jaxops._ops.gemv.pallas.wgmma import WgmmaMainloop
 
 # A cluster has buffers for this many reductions.
 _MOST_PRODUCTS_IN_CLUSTER = 2
+# XLA adds up the splits, in any order. With more of them that could break gemv's error bound.
+_MOST_SPLITS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +45,10 @@ class FusedPlan:
         self.launch.check(self.chip)
 
     @property
+    def splits(self) -> int:
+        return self.products[0].split_k.splits
+
+    @property
     def first_tiles(self) -> list[int]:
         """Where each bundle starts in the grid, and where the last one ends."""
         counts = (self.products[first].tiles.count for first, *_ in self.problem.bundles)
@@ -51,7 +57,7 @@ class FusedPlan:
     @property
     def launch(self) -> LaunchConfig:
         largest = max((each.launch for each in self.products), key=lambda own: own.scratch_bytes)
-        return dataclasses.replace(largest, grid=(self.first_tiles[-1],))
+        return dataclasses.replace(largest, grid=(self.splits, self.first_tiles[-1]))
 
 
 def plan(problem: FusedProblem, chip: Chip) -> FusedPlan:
@@ -80,11 +86,14 @@ def plan_products(problem: FusedProblem, chip: Chip) -> tuple[GemvPlan, ...]:
 def obstacle(problem: FusedProblem, plans: tuple[GemvPlan, ...]) -> str | None:
     """Why products with these plans cannot share a kernel."""
     first, most_products = plans[0], max(map(len, problem.bundles))
-    if any(each.split_k.splits > 1 for each in plans):
-        return "a second launch finishes the sums"
-    tilings = {(p.split_k.cluster_size, p.sums_shape, p.mainloop.result_layout) for p in plans}
-    if len(tilings) > 1:
-        return "the products need different tiles"
+    if len({(each.split_k.cluster_size, each.split_k.splits) for each in plans}) > 1:
+        return "the products share their terms among different numbers of blocks"
+    if first.split_k.splits > _MOST_SPLITS:
+        return "the partial sums need a kernel of their own"
+    # A cluster's buffers have one shape for all.
+    for bundle in problem.bundles if first.split_k.cluster_size == 1 else [range(len(plans))]:
+        if len({(plans[at].sums_shape, plans[at].mainloop.result_layout) for at in bundle}) > 1:
+            return "the products need different tiles"
     if first.split_k.cluster_size > 1 and most_products > _MOST_PRODUCTS_IN_CLUSTER:
         return f"a cluster sums at most {_MOST_PRODUCTS_IN_CLUSTER} products"
     if most_products > 1 and any(isinstance(each.mainloop, WgmmaMainloop) for each in plans):
