@@ -2,8 +2,6 @@ PYTHON ?= python3
 VENV ?= .venv
 # More to install, such as PACKAGES="jax[cuda13]" for a GPU.
 PACKAGES ?=
-# More of jaxops's extras, such as EXTRAS=flax. They count when VENV is first filled.
-EXTRAS ?=
 
 .PHONY: demo test lint install
 
@@ -22,9 +20,9 @@ install: $(VENV)/installed
 	$(if $(PACKAGES),$(VENV)/bin/python -m pip install --quiet $(foreach each,$(PACKAGES),"$(each)"))
 
 $(VENV)/installed: pyproject.toml $(wildcard ffi/* ffi/*/*) | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable ".[test,lint$(EXTRAS:%=,%)]" $(foreach each,$(PACKAGES),"$(each)")
+	$(VENV)/bin/python -m pip install --quiet --editable ".[test,lint]" $(foreach each,$(PACKAGES),"$(each)")
 	touch $@
 
 $(VENV)/bin/python:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("jaxops needs Python 3.12 or newer, and $(PYTHON) is %d.%d. Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12" % sys.version_info[:2])'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 15) or sys.exit("jaxops needs Python 3.15 or newer, and $(PYTHON) is %d.%d. Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.15" % sys.version_info[:2])'
 	$(PYTHON) -m venv $(VENV)
