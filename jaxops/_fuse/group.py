@@ -137,7 +137,8 @@ def _trim(group: Group, program: Program) -> None:
     def results(count: int) -> list[Var]:
         return Group([], dict.fromkeys(order[:count])).results(program)
 
-    users = (user for each in results(len(order)) for user in program.users[each])
+    whole = (each for each in results(len(order)) if each in group.domains)
+    users = (user for each in whole for user in program.users[each])
     has_xla_kernel = any(user not in group.members and xla_fuses(user) for user in users)
 
     def cost(count: int) -> tuple[bool, int]:

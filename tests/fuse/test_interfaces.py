@@ -1,4 +1,4 @@
-"""`fuse` under and around JAX's transformations, on meshes, and with arguments as users have them."""
+"""`fuse` under and around transformations, on meshes, and with arguments as users have them."""
 
 import functools
 

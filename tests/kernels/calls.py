@@ -109,6 +109,56 @@ def gemv(shape, trans, vectors, a_dtype="bfloat16", x_dtype="bfloat16", recipe=N
     return Call(product, [_array(shape, a_dtype), x, y], check)
 
 
+def gated_norm(shape, dtype="bfloat16"):
+    """Both passes under `fuse`. The gate is a power of two, so the norm's own bounds hold."""
+    x, weight = _array(shape, dtype), _array([shape[1], 1][: len(shape) - 1], "float32")
+
+    @jaxops.fuse
+    def fn(x, weight, z):
+        y = jaxops.rms_norm(x, weight, axis=1, implementation="pallas")
+        return y * jnp.where(z > 0, 1, -2).astype(y.dtype)
+
+    def both_passes(x, weight, z, dy):
+        y, pull_back = jax.vjp(fn, x, weight, z)
+        return y, *pull_back(dy)[:2]
+
+    def check(results, x, weight, z, dy):
+        (y, dx, dweight), gate = results, np.where(z > 0, 1, -2)
+        oracle.check_rms_norm((y / gate).astype(y.dtype), x, weight, axis=1)
+        oracle.check_rms_norm_gradients(x, weight, dy * gate, dx=[dx], dweight=dweight, axis=1)
+
+    return Call(both_passes, [x, weight, x, x], check)
+
+
+def fused_products(outputs, terms, vectors, dtype="bfloat16", recipe=None):
+    """A norm and three products under `fuse`, of which the last two meet."""
+    norm, product = (
+        functools.partial(op, implementation="pallas") for op in (jaxops.rms_norm, jaxops.gemv)
+    )
+
+    @jaxops.fuse
+    def layer(x, weight, *matrices):
+        h = norm(x, weight)
+        first, second, third = (product(a, h, out_dtype="float32") for a in matrices)
+        return first, second, second - third
+
+    def fn(x, weight, *matrices):
+        if recipe:
+            matrices = [jaxops.quantize(a, recipe, implementation="xla") for a in matrices]
+        return matrices, norm(x, weight), layer(x, weight, *matrices)
+
+    def check(results, *_):
+        (a, b, c), h, (first, second, difference) = results
+        oracle.check_gemv(first, a, h)
+        oracle.check_gemv(second, b, h)
+        scale = oracle.gemv(abs(oracle.exact(b)) + abs(oracle.exact(c)), abs(oracle.exact(h)))
+        exact = oracle.gemv(b, h) - oracle.gemv(c, h)
+        oracle.check_within(difference, exact, oracle.SUM_BOUND * scale)
+
+    matrices = [_array((count, terms), dtype) for count in (2 * outputs, outputs, outputs)]
+    return Call(fn, [_array((vectors, terms), dtype), _array([terms], dtype), *matrices], check)
+
+
 def allclose(shape, row, column, dtype="bfloat16"):
     """A verdict for each row: of equal arrays, and of arrays that differ in one place."""
     each_row = jax.vmap(functools.partial(jaxops.allclose, implementation="pallas"))
@@ -155,6 +205,18 @@ def random_call(seed, chip, most_elements):
     return norm(shape, dtype)
 
 
+def random_fused_call(seed, chip, most_elements):
+    rng = random.Random(f"fused {chip.name} {seed}")
+    shape = sizes(rng, rng.choice([2, 2, 3]) if seed % 2 else 2, math.log10(most_elements / 4))
+    if seed % 2:
+        # In float16, half of a subnormal result would be rounded again.
+        return gated_norm(shape, rng.choice(["float32", "bfloat16"]))
+    has_fp8 = Instructions.FP8 in chip.instructions
+    recipe = rng.choice([None, _narrow_recipe(rng), _recipe(rng) if has_fp8 else None])
+    vectors = rng.choice([1, 1, 1, 2, 4, 8, 16, 21 if recipe else 3])
+    return fused_products(*shape, vectors, rng.choice(DTYPES), recipe)
+
+
 def one_of_each_kind(chip):
     """Small, ragged calls that between them take each kind of plan that a chip has."""
     norms = [(301, 225), (601, 4096), (290, 6000), (130, 12290), (9, 33000), (5, 140001)]
@@ -178,6 +240,13 @@ def one_of_each_kind(chip):
         gemv((328, 136), "T", 5, x_dtype="float32", recipe=jaxops.Int4()),
         gemv((136, 512), "T", 19, recipe=jaxops.Int4()),
         gemv((328, 136), "T", 40, recipe=jaxops.Int8("column")),
+    ]
+    calls += [
+        *map(gated_norm, [(301, 225), (130, 12290), (2, 700, 72)]),
+        fused_products(203, 3001, 1),
+        fused_products(64, 1160, 2, recipe=jaxops.Int4()),
+        fused_products(48, 8192, 1, recipe=jaxops.Int4()),
+        fused_products(128, 1152, 21, recipe=jaxops.Int8()),
     ]
     if Instructions.FP8 not in chip.instructions:
         return calls

@@ -12,7 +12,7 @@ from jax.experimental import topologies
 
 import jaxops
 from jaxops._core.chip import target_chip
-from tests.kernels.calls import allclose, one_of_each_kind, random_call
+from tests.kernels.calls import allclose, one_of_each_kind, random_call, random_fused_call
 
 # XLA's description of a GPU. The sizes that are not the chip's only steer XLA's own kernels.
 DESCRIPTION = """
@@ -41,7 +41,8 @@ def compile_calls(count):
     description = DESCRIPTION.format(chip=chip, major=major, minor=minor, features=features)
     topology = topologies.get_topology_desc("", "cuda", target_config=description, topology="1x1x1")
     sharding = jax.NamedSharding(jax.sharding.Mesh(topology.devices, ("device",)), jax.P())
-    drawn = (random_call(seed, chip, most_elements=10**8) for seed in range(count))
+    draws = (random_call, random_fused_call)
+    drawn = (draw(seed, chip, most_elements=10**8) for seed in range(count) for draw in draws)
     # Only in large arrays do allclose's blocks stop one another.
     for call in (*one_of_each_kind(chip), allclose((1, 2**28), 0, 0), *drawn):
         compiled = jax.jit(call.fn, in_shardings=sharding).lower(*call.types).compile()

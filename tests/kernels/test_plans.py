@@ -6,6 +6,7 @@ import math
 import random
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxops._core.blocks import block_sizes
@@ -19,6 +20,7 @@ from jaxops._core.mosaic.rows.grid import RowGrid
 from jaxops._core.mosaic.split_k import Reduction, SplitK
 from jaxops._core.mosaic.tiling import strided_count
 from jaxops._ops.allclose.pallas import plan as allclose_plan
+from jaxops._ops.gemv.pallas import fused_plan
 from jaxops._ops.gemv.pallas import plan as gemv_plan
 from jaxops._ops.gemv.pallas.decoding_wgmma_plan import plan_decoding_wgmma
 from jaxops._ops.gemv.pallas.problem import Problem as GemvProblem
@@ -141,28 +143,32 @@ def test_norm_backward(chip, rng):
             assert len(walked) == len(set(walked)) == tiles
 
 
+def random_gemv_problem(rng):
+    *batch, rows, columns = sizes(rng, rng.choice([2, 2, 2, 3]), 8.5)
+    transposed, x_dtype = rng.random() < 0.5, rng.choice(FLOATS)
+    a_dtype = rng.choice([x_dtype, x_dtype, E4M3, rng.choice(FLOATS), rng.choice(list(FORMATS))])
+    scale_dtype, block = None, "tensor"
+    if a_dtype in FORMATS:
+        scale_dtype, block = rng.choice(FORMATS[a_dtype].scale_dtypes), rng.choice(BLOCKS)
+        columns += -columns % FORMATS[a_dtype].per_word
+    outputs, terms = (columns, rows) if transposed else (rows, columns)
+    vectors, terms = (
+        rng.choice([1, 8, 16, rng.randint(2, 15), rng.randint(17, 128)]),
+        min(terms, 2**21),
+    )
+    shape = (terms, outputs) if transposed else (outputs, terms)
+    sums = (math.prod(batch), vectors, outputs, terms, transposed, a_dtype)
+    problem = GemvProblem(*sums, x_dtype, scale_dtype, block_sizes(block, shape))
+    if a_dtype in FORMATS and rng.random() < 0.5:
+        zero_point_dtype = FORMATS[a_dtype].zero_point_dtype
+        problem = dataclasses.replace(problem, zero_point_dtype=zero_point_dtype)
+    return problem
+
+
 def test_gemv(chip, rng):
     for _ in range(4 * PROBLEMS):
-        *batch, rows, columns = sizes(rng, rng.choice([2, 2, 2, 3]), 8.5)
-        transposed, x_dtype = rng.random() < 0.5, rng.choice(FLOATS)
-        a_dtype = rng.choice(
-            [x_dtype, x_dtype, E4M3, rng.choice(FLOATS), rng.choice(list(FORMATS))]
-        )
-        scale_dtype, block = None, "tensor"
-        if a_dtype in FORMATS:
-            scale_dtype, block = rng.choice(FORMATS[a_dtype].scale_dtypes), rng.choice(BLOCKS)
-            columns += -columns % FORMATS[a_dtype].per_word
-        outputs, terms = (columns, rows) if transposed else (rows, columns)
-        vectors, terms = (
-            rng.choice([1, 8, 16, rng.randint(2, 15), rng.randint(17, 128)]),
-            min(terms, 2**21),
-        )
-        shape = (terms, outputs) if transposed else (outputs, terms)
-        sums = (math.prod(batch), vectors, outputs, terms, transposed, a_dtype)
-        problem = GemvProblem(*sums, x_dtype, scale_dtype, block_sizes(block, shape))
-        if a_dtype in FORMATS and rng.random() < 0.5:
-            zero_point_dtype = FORMATS[a_dtype].zero_point_dtype
-            problem = dataclasses.replace(problem, zero_point_dtype=zero_point_dtype)
+        problem = random_gemv_problem(rng)
+        vectors, outputs = problem.vectors, problem.outputs
         if vectors > 16 and not plan_decoding_wgmma(problem, chip):
             continue
         plan = gemv_plan.plan(problem, chip)
@@ -175,6 +181,26 @@ def test_gemv(chip, rng):
             check_split_k(plan, span=64)
         else:
             check_split_k(plan, plan.mainloop.term_span)
+
+
+def test_fused_gemv(chip, rng):
+    for _ in range(PROBLEMS):
+        first = dataclasses.replace(random_gemv_problem(rng), matrices=1)
+        if first.vectors > 16 and not plan_decoding_wgmma(first, chip):
+            continue
+        is_small = first.vectors <= 4 and first.vectors * first.terms <= 8192
+        first = dataclasses.replace(first, has_resident_vectors=is_small)
+        taller = dataclasses.replace(first, outputs=first.outputs * rng.choice([1, 3, 4]))
+        problem = fused_plan.FusedProblem((taller, first, first), ((0,), (1, 2)))
+        if fused_plan.obstacle(problem, fused_plan.plan_products(problem, chip)):
+            continue
+        plan = fused_plan.plan(problem, chip)
+        coverage.assert_launch_fits(plan)
+        for own, blocks in zip(plan.products, np.diff(plan.first_tiles), strict=False):
+            span = own.mainloop.result_layout.spans[1]
+            coverage.assert_tiled(own.tiles.__getitem__, int(blocks), span, own.problem.outputs)
+        if is_small:
+            coverage.assert_rows_covered(fused_plan.norm_grid(problem), plan.norm_tile)
 
 
 def test_column_sum(chip, rng):

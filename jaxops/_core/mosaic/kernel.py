@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from jaxops._core.chip import Chip, Instructions, assume_chip, describe, requested_chip, target_chip
 from jaxops._core.choice import Kernel, dtype_refusal
@@ -17,6 +18,7 @@ from jaxops._core.dtypes import HOPPER_FP8S, KERNEL_FLOATS, DType
 # Making a user context is not thread-safe, so that of the plans is made when jaxops is imported.
 from jaxops._core.mosaic import plans  # noqa: F401
 from jaxops._core.shapes import is_static
+from jaxops._core.sharding.explicit import NO_MESH
 
 # With two multiprocessors, small inputs take the loops that large ones take on a GPU.
 _SMALL_HOPPER = dataclasses.replace(describe((9, 0)), multiprocessors=2)
@@ -80,15 +82,17 @@ def _interpret[Operands](
 ) -> Sequence[jax.Array]:
     """The interpreter has ordered effects, which a lowering rule can only hide in a callback."""
     types = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), operands)
-    traced = jax.jit(trace).trace(types)
+    # The callback sees one device's arrays, so the program's mesh must not come along.
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        jaxpr, result_types = jax.make_jaxpr(trace, return_shape=True)(types)
 
     @functools.cache
     def compiled() -> jax.stages.Compiled:
+        traced = jax.jit(jaxpr_as_fun(jaxpr)).trace(*jax.tree.leaves(types))
         return traced.lower(lowering_platforms=("cpu",)).compile()
 
     def call(operands: Operands) -> Sequence[np.ndarray]:
-        # The callback may run on the caller's thread, under the caller's mesh.
         with _interpreter_lock, jax.set_mesh(None):
-            return jax.tree.map(np.asarray, compiled()(operands))
+            return jax.tree.map(np.asarray, compiled()(*jax.tree.leaves(operands)))
 
-    return jax.pure_callback(call, traced.out_info, operands)
+    return jax.pure_callback(call, list(result_types), operands)
