@@ -41,7 +41,8 @@ class Norms:
             for each in program.users[x]
             if each.primitive is backward_p and each.invars[0] is x and self.starts(each)
         ]
-        return [each for each in own if _statistics(each) == _statistics(first)][:1]
+        later = (each for each in own if each not in program.passed)
+        return [each for each in later if _statistics(each) == _statistics(first)][:1]
 
     def whole_results(self, call: JaxprEqn) -> Sequence[Var]:
         if call.primitive is rms_norm_p:

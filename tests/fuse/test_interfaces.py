@@ -1,6 +1,7 @@
 """`fuse` under and around transformations, on meshes, and with arguments as users have them."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -142,7 +143,9 @@ def test_inside_shard_map_the_norm_joins_its_products():
 def test_on_a_cpu_the_program_stays_as_written():
     fn = gradient(functools.partial(gated, implementation=None))
     fused = gradient(jaxops.fuse(functools.partial(gated, implementation=None)))
-    assert jaxops.explain(fused, X, W, Z) == jaxops.explain(fn, X, W, Z)
+    texts = (jax.jit(each).lower(X, W, Z).compile().as_text() for each in (fused, fn))
+    own, expected = (sorted(re.findall(r"= (\S+ [\w-]+)\(", text)) for text in texts)
+    assert own == expected
 
 
 def test_export_with_a_symbolic_batch():

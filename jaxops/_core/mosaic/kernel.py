@@ -25,6 +25,8 @@ _SMALL_HOPPER = dataclasses.replace(describe((9, 0)), multiprocessors=2)
 
 # JAX's GPU interpreter keeps its simulated memory in global state.
 _interpreter_lock = threading.Lock()
+# In jaxlib 0.12.2, XLA's YNNPACK fusions crash on some of the kernels' reshapes.
+_INTERPRETER_OPTIONS: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 def pallas_kernel(module_name: str, dtypes: tuple[DType, ...] = ()) -> Kernel:
@@ -89,7 +91,7 @@ def _interpret[Operands](
     @functools.cache
     def compiled() -> jax.stages.Compiled:
         traced = jax.jit(jaxpr_as_fun(jaxpr)).trace(*jax.tree.leaves(types))
-        return traced.lower(lowering_platforms=("cpu",)).compile()
+        return traced.lower(lowering_platforms=("cpu",)).compile(_INTERPRETER_OPTIONS)
 
     def call(operands: Operands) -> Sequence[np.ndarray]:
         with _interpreter_lock, jax.set_mesh(None):
