@@ -116,10 +116,11 @@ def _sample(logits: jax.Array) -> Any:
     return logits[..., :256], logits.argmax(-1)
 
 
-def _program(case: _Case, model: llama.Llama, tokens: jax.Array) -> Any:
+def _program(case: _Case, model: llama.Llama, tokens: jax.Array, fuse: bool = False) -> Any:
     if case.mode == "scan":
         model.stack_layers(_UNROLL.value)
     fn = _prefill if case.pass_name == "prefill" else _decode
+    fn = jaxops.fuse(fn) if fuse else fn
     # The model is flattened once, so that no call's time has that in it.
     leaves, structure = jax.tree.flatten(model)
     run = jax.jit(lambda leaves, tokens: fn(structure.unflatten(leaves), tokens))
@@ -159,7 +160,7 @@ def _measure(case: _Case, folder: pathlib.Path) -> dict[str, Any]:
     tensors, shape = _random_tensors(config), (case.batch, _TOKENS.value)
     tokens = jax.random.randint(jax.random.key(0), shape, 0, config.vocab_size)
     model = jaxops.nnx.convert(llama.load(config, tensors), formats.RECIPES[case.weights])
-    programs = {"jaxops": _program(case, model, tokens)}
+    programs = {"jaxops": _program(case, model, tokens, fuse=True)}
     if "xla" in _PEERS.value:
         programs["xla"] = _plain_program(case, config, tensors, tokens)
     logits = np.array([program() for program in programs.values()], float)

@@ -60,7 +60,7 @@ def main(_: list[str]) -> None:
 
     # These two lines are all that jaxops asks for. `graph=False` makes Flax's calls cheaper.
     model = jaxops.nnx.convert(model, weights=formats.RECIPES[_WEIGHTS.value])
-    fast_generate = nnx.jit(generate, graph=False)
+    fast_generate = nnx.jit(jaxops.fuse(generate), graph=False)
 
     print(tokenizer.decode(prompt + fast_generate(model, prompts)[0].tolist()), end="\n\n")
     if len(prompt) > 1:

@@ -141,9 +141,11 @@ class Llama(nnx.Module):
 
     def __call__(self, tokens: jax.Array, cache: Any, start: Any = 0) -> tuple[jax.Array, Any]:
         """Runs `[batch, count]` tokens from position `start`. Gives their states, and the cache."""
-        positions = start + jnp.arange(tokens.shape[1])
-        angles = positions[:, None] * np.float32(self.config.rope_frequencies)
-        rope = jnp.cos(angles), jnp.sin(angles)
+        # With a table for all positions, XLA cannot compute the sines again in every layer.
+        length = jax.tree.leaves(cache)[0].shape[-2]
+        angles = np.outer(np.arange(length), self.config.rope_frequencies)
+        table = np.float32([np.cos(angles), np.sin(angles)])
+        rope = lax.dynamic_slice_in_dim(table, start, tokens.shape[1], axis=1)
 
         def run(x: jax.Array, layer_and_cache: tuple[Layer, Cache]) -> tuple[jax.Array, Cache]:
             layer, layer_cache = layer_and_cache

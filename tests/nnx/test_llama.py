@@ -11,6 +11,7 @@ from benchmarks import plain_llama
 from examples import checkpoint, llama
 from jaxops import _peers
 from tests import tiny_llama
+from tests.fuse.support import kernels
 from tests.support import in_new_process
 
 PROMPTS = np.array([[3, 1, 4], [1, 5, 9]])
@@ -60,6 +61,25 @@ def test_plain_jaxs_model_matches_float64(tmp_path):
     model = plain_llama.respell(llama.load(config, tensors), jaxops.Int8(), _peers.multiply_and_sum)
     assert not jaxops.explain(llama.log_chances, model, PROMPTS)
     check(model, quantized(tensors, jaxops.Int8()))
+
+
+@pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scan"])
+def test_a_fused_step_takes_four_kernels_a_layer_and_one_for_the_head(scan):
+    def build():
+        config = llama.Config(512, 256, 512, 2, 4, 2, 64, (1.0,) * 32)
+        shapes = llama.tensor_shapes(config)
+        model = llama.load(config, {n: jnp.zeros(s, config.dtype) for n, s in shapes.items()})
+        if scan:
+            model.stack_layers()
+        return jaxops.nnx.convert(model)
+
+    def step(model, token, position):
+        states, cache = model(token, model.empty_cache(1, 8), position)
+        return model.logits(states), cache
+
+    calls = kernels(jaxops.fuse(step), nnx.eval_shape(build), PROMPTS[:1, :1], np.int32(3))
+    # A call in a loop counts once.
+    assert calls == ["fused_gemv"] * (4 * (1 if scan else 2) + 1)
 
 
 def test_a_missing_tensor_is_named(tmp_path):
