@@ -1,4 +1,4 @@
-"""Times the example Llama, converted and in plain JAX, with a real model's shapes.
+"""Times the example Llama, converted and fused or in plain JAX, with a real model's shapes.
 
     python -m benchmarks.decode --model=llama-3-8b --weights=bf16,fp8,int4 --batches=1,8
     python -m benchmarks.decode --model=smollm2-135m --passes=decode,prefill --llama_bench=PATH
@@ -101,19 +101,22 @@ def _decode(model: llama.Llama, tokens: jax.Array) -> Any:
         # Otherwise XLA widens plain JAX's weights ahead of the loop, which then reads more bytes.
         unhoisted, position = lax.optimization_barrier((model, position))
         states, cache = unhoisted(tokens[:, position, None], cache, position)
-        return cache, _sample(unhoisted.logits(states))
+        return cache, _summary(unhoisted.logits(states))
 
     return lax.scan(step, model.empty_cache(*tokens.shape), jnp.arange(tokens.shape[1]))[1]
 
 
 def _prefill(model: llama.Llama, tokens: jax.Array) -> Any:
     states, cache = model(tokens, model.empty_cache(*tokens.shape))
-    return *_sample(model.logits(states[:, -1:])), cache
+    return *_summary(model.logits(states[:, -1:])), cache
 
 
-def _sample(logits: jax.Array) -> Any:
-    """Some logits, by which the contenders are compared, and the likeliest token."""
-    return logits[..., :256], logits.argmax(-1)
+def _summary(logits: jax.Array) -> Any:
+    """Some logits, by which the contenders are compared, and the largest, so that none is skipped.
+
+    No token is picked, as llama-bench picks none.
+    """
+    return logits[..., :256], logits.max(-1)
 
 
 def _program(case: _Case, model: llama.Llama, tokens: jax.Array, fuse: bool = False) -> Any:

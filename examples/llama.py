@@ -54,17 +54,20 @@ def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, start: Any) -
     (batch, groups, length, depth), count = keys.shape, queries.shape[2]
     is_seen = jnp.arange(length) <= start + jnp.arange(count)[:, None]
     # The heads that share keys and values become rows of one product, so nothing is repeated.
-    scores = _product(queries.reshape(batch, groups, -1, depth), keys.mT, count) * depth**-0.5
+    rows = queries.reshape(batch, groups, -1, depth)
+    scores = _product(rows, keys, -1, count) * depth**-0.5
     shares = jax.nn.softmax(jnp.where(is_seen, scores.reshape(batch, -1, count, length), -jnp.inf))
-    attended = _product(shares.reshape(scores.shape).astype(values.dtype), values, count)
+    attended = _product(shares.reshape(scores.shape).astype(values.dtype), values, -2, count)
     return attended.reshape(queries.shape).astype(queries.dtype)
 
 
-def _product(a: jax.Array, b: jax.Array, tokens: int) -> jax.Array:
-    """`a @ b` in float32. One token's is so small that a sum, which XLA can fuse, costs less."""
-    if tokens == 1:
-        return (a[..., None].astype(jnp.float32) * b[..., None, :, :].astype(jnp.float32)).sum(-2)
-    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+def _product(a: jax.Array, b: jax.Array, axis: int, tokens: int) -> jax.Array:
+    """The rows of `a` times `b` along its `axis`, in float32."""
+    if tokens > 1:
+        return jnp.matmul(a, jnp.swapaxes(b, axis, -2), preferred_element_type=jnp.float32)
+    # One token's is so small that a sum costs less. XLA fuses it, but would copy a transposed `b`.
+    a, b = a[..., None, :].astype(jnp.float32), b[..., None, :, :].astype(jnp.float32)
+    return (jnp.swapaxes(a, axis, -1) * b).sum(axis)
 
 
 class Attention(nnx.Module):
