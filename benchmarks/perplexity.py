@@ -8,6 +8,7 @@ which is in the public domain. It is Project Gutenberg's text as the Canterbury 
 """
 
 import pathlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,11 +42,12 @@ def _row(name: str, source: str, weights: str) -> str:
     model = llama.load(llama.Config(**settings, dtype=jnp.float32), formats.cast(tensors, weights))
     recipe = formats.RECIPES[weights]
     model = jaxops.nnx.convert(model, lambda path: recipe if "layers" in path else None)
-    matrices = [
-        layer.kernel.get_value().matrix
+    kernels: list[Any] = [
+        layer.kernel.get_value()
         for _, layer in nnx.iter_modules(model.layers)
         if isinstance(layer, nnx.Linear)
     ]
+    matrices = [kernel.matrix for kernel in kernels]
     bits = 8 * sum(each.nbytes for each in matrices) / sum(each.size for each in matrices)
     of_layers = of_all = _perplexity(model, tokens[:needed])
     if recipe:

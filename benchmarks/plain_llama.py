@@ -33,9 +33,9 @@ def respell(model: llama.Llama, recipe: Any, spelling: Callable[..., jax.Array])
     def replace(_: Any, layer: Any) -> Any:
         return linear(layer.kernel[...].mT) if isinstance(layer, nnx.Linear) else layer
 
-    model = nnx.recursive_map(replace, nnx.clone(model))
-    if model.lm_head is None:
-        table = model.embed_tokens.embedding
-        model.lm_head = nnx.data(linear(table[...]))
-        table.set_value(_peers.widen(model.lm_head.matrix, table.dtype))
-    return model
+    copy: Any = nnx.recursive_map(replace, nnx.clone(model))
+    if copy.lm_head is None:
+        table = copy.embed_tokens.embedding
+        copy.lm_head = nnx.data(linear(table[...]))
+        table.set_value(_peers.widen(copy.lm_head.matrix, table.dtype))
+    return copy

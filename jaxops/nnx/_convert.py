@@ -19,7 +19,8 @@ from jaxops.nnx._embed import Embed
 from jaxops.nnx._kernel import Axes, Kernel
 from jaxops.nnx._norm import RMSNorm
 
-type Path = tuple[str | int, ...]
+# Attribute names, and the indices or keys of lists and dicts.
+type Path = tuple[Any, ...]
 
 # The annotations of a variable's sharding, which name the axes that it had.
 _SHARDING_KEYS = ("out_sharding", "sharding_names", "sharding")
@@ -101,6 +102,9 @@ def _product_of(layer: Any) -> tuple[Shape, Axes] | None:
     if type(layer) is nnx.Einsum:
         axes = _kernel.einsum_axes(layer.einsum_str)
         return (tuple(layer.kernel_shape), axes) if axes and layer.einsum_op is jnp.einsum else None
+    batch: Shape
+    terms: Shape
+    outputs: Shape
     if type(layer) in (nnx.Linear, nnx.LoRALinear):
         batch, terms, outputs = (), (layer.in_features,), (layer.out_features,)
     elif type(layer) is nnx.LinearGeneral and layer.dot_general_cls is None:
