@@ -3,9 +3,12 @@
 import importlib.util
 import os
 
-# Both must be set before JAX starts. Several test processes share one GPU.
+# These must be set before JAX starts. Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# In the interpreter, each block of a cluster can hold one of XLA's threads while it waits for the
+# others. With fewer threads than blocks, it may wait for ever.
+os.environ.setdefault("PJRT_NPROC", str(max(10, os.cpu_count() or 0)))
 
 import hypothesis
 import jax

@@ -73,8 +73,8 @@ def test_for_a_prompt_the_norm_takes_the_residual():
         ("fp8", 1, 1152, "N"),
         ("int8", 2, 648, "N"),
         ("int4", 1, 1152, "N"),
-        ("int4", 2, 256, "T"),
-        ("nvfp4", 4, 544, "N"),
+        pytest.param("int4", 2, 256, "T", marks=pytest.mark.slow),
+        pytest.param("nvfp4", 4, 544, "N", marks=pytest.mark.slow),
     ],
 )
 def test_products_of_a_normalised_vector_keep_their_bound(name, vectors, terms, trans, capfd):
@@ -120,18 +120,23 @@ def test_products_meet_after_their_roundings(name, vectors, shape, x_scale, capf
     np.testing.assert_array_equal(total, expected.astype(jnp.bfloat16))
 
 
-@pytest.mark.skipif(ON_GPU, reason="it sets the size of the chip")
-def test_partial_sums_meet_after_the_kernel(capfd):
-    gate, up, x = normal(0, (4, 12000)), normal(1, (4, 12000)), normal(2, (12000,))
+@pytest.mark.skipif(ON_GPU, reason="it plans for a chip of a given size")
+@pytest.mark.parametrize(("target", "shared_by"), [("sm_80", "splits"), ("sm_90", "cluster_size")])
+def test_products_whose_terms_several_blocks_share(target, shared_by, capfd):
+    gate, up, x = normal(0, (2, 12000)), normal(1, (2, 12000)), normal(2, (12000,))
+    blocks = []
 
     def fn(gate, up, x):
         first, second = gemv(gate, x, gate[:, 0], alpha=0.5), gemv(up, x)
         return first, second, first * second
 
-    splits = []
-    with jaxops.target("sm_80"), override_plans(lambda plan: splits.append(plan.splits) or plan):
+    def note_blocks(plan):
+        blocks.append(getattr(plan.products[0].split_k, shared_by))
+        return plan
+
+    with jaxops.target(target), override_plans(note_blocks):
         results = run_fused(fn, gate, up, x, capfd=capfd, expected=["fused_gemv"])
-    assert min(splits) > 1
+    assert min(blocks) > 1
     oracle.check_gemv(results[0], gate, x, gate[:, 0], alpha=0.5)
     oracle.check_gemv(results[1], up, x)
     np.testing.assert_array_equal(results[2], results[0] * results[1])

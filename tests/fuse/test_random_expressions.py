@@ -10,7 +10,7 @@ import jaxops
 from tests.fuse.expressions import draw
 from tests.support import normal
 
-SEEDS = [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 200))]
+SEEDS = [pytest.param(n, marks=[] if 4 <= n < 8 else pytest.mark.slow) for n in range(200)]
 
 
 def assert_close(actual, expected):
