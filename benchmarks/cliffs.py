@@ -12,6 +12,8 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import statistics
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -35,8 +37,11 @@ _JOBS = flags.DEFINE_integer("jobs", min(16, os.cpu_count() or 1), "Processes.",
 _JSON = flags.DEFINE_string("json", None, "A file for all the results.")
 
 _REPEATS = 5
-# A CPU's speed drifts, so there the contenders take turns, and each keeps its best round.
-_CPU_ROUNDS = 3
+# A CPU's speed drifts, so there the contenders take turns. Short calls vary most, and get as many
+# rounds as fit in the time.
+_FEWEST_CPU_ROUNDS, _MOST_CPU_ROUNDS, _CPU_SECONDS = 3, 100, 0.5
+# A spelling that always took this many times as long as the fastest gets no more rounds.
+_HOPELESS = 2
 _WORST = 10
 _NEGLIGIBLE_MICROSECONDS = 0.3
 _LARGEST_DIFFERENCE = 0.1
@@ -97,17 +102,30 @@ def _seconds(contender: Contender, copies: Sequence[Sequence[Any]]) -> float:
     return sum(seconds for _, seconds in timer.kernel_times(contender.fn, prepared, _REPEATS))
 
 
+def _race(
+    ours: Contender, peers: Sequence[Contender], copies: Sequence[Sequence[Any]]
+) -> tuple[float, float]:
+    """Our median round, and the fastest peer's. The best round would favour the side with more."""
+    own: list[float] = []
+    theirs: list[tuple[Contender, list[float]]] = [(peer, []) for peer in peers]
+    deadline = time.perf_counter() + _CPU_SECONDS
+    for done in range(1 if _on_gpu() else _MOST_CPU_ROUNDS):
+        if done >= _FEWEST_CPU_ROUNDS and time.perf_counter() > deadline:
+            break
+        for contender, rounds in [(ours, own), *theirs]:
+            rounds.append(_seconds(contender, copies))
+        fastest = min(statistics.median(rounds) for _, rounds in theirs)
+        theirs = [(peer, rounds) for peer, rounds in theirs if min(rounds) <= _HOPELESS * fastest]
+    return statistics.median(own), fastest
+
+
 def _time(number: int) -> Row:
     case, (ours, *peers), row = _compiled.pop(number)
     with random_calls.precision(case.label):
         count = _timing.copies_for_cold_cache(case.bytes_read, _REPEATS)
         copies = [case.make_arguments(jax.random.key(seed)) for seed in range(count)]
-        own, theirs = [_seconds(ours, copies)], [_seconds(peer, copies) for peer in peers]
-        fastest = peers[theirs.index(min(theirs))]
-        for _ in range(0 if _on_gpu() else _CPU_ROUNDS - 1):
-            own.append(_seconds(ours, copies))
-            theirs.append(_seconds(fastest, copies))
-    times = {"jaxops us": min(own) * 1e6, "xla us": min(theirs) * 1e6}
+        own, theirs = _race(ours, peers, copies)
+    times = {"jaxops us": own * 1e6, "xla us": theirs * 1e6}
     return row | {name: round(value, 2) for name, value in times.items()}
 
 

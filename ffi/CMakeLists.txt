@@ -31,8 +31,9 @@ endif()
 # A library for each instruction set, so that the linker cannot mix their inline functions.
 function(add_cpu_library name)
   add_library(jaxops_${name} MODULE cpu/allclose.cc cpu/block_scales.cc cpu/encode.cc cpu/gemm.cc
-              cpu/gemm_panel.cc cpu/gemv.cc cpu/gemv_columns.cc cpu/gemv_fixed_point.cc
-              cpu/gemv_rows.cc cpu/norm.cc cpu/norm_backward.cc cpu/norm_strided.cc)
+              cpu/gemm_panel.cc cpu/gemv.cc cpu/gemv_columns.cc cpu/gemv_experts.cc
+              cpu/gemv_fixed_point.cc cpu/gemv_rows.cc cpu/norm.cc cpu/norm_backward.cc
+              cpu/norm_short.cc cpu/norm_strided.cc)
   target_compile_options(jaxops_${name} PRIVATE ${ARGN} ${sanitize})
   target_link_libraries(jaxops_${name} PRIVATE common cpu_handlers ${sanitize})
   install(TARGETS jaxops_${name} DESTINATION jaxops/_lib)

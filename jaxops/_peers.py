@@ -92,6 +92,7 @@ def gemv_spellings(
     """
     # The likeliest winner comes first, so that a benchmark can soon give up on the slow ones.
     spellings: list[Callable[..., jax.Array]] = [_dot, *[_float32_dot] * for_cpu]
+    spellings += [_widened_dot] * (for_cpu and vectors > 1)
     if vectors == 1:
         spellings = [multiply_and_sum, *[_two_row_dot] * for_cpu, *spellings]
     if quantized:
@@ -152,6 +153,11 @@ def _float32_dot(a: Matrix, x: jax.Array, trans: str = "N", dtype: Any = None) -
     if trans == "N":
         return _wide_einsum("...ok,...k->...o", matrix, x).astype(dtype or x.dtype)
     return _wide_einsum("...k,...ko->...o", x, matrix).astype(dtype or x.dtype)
+
+
+def _widened_dot(a: Matrix, x: jax.Array, trans: str = "N", dtype: Any = None) -> jax.Array:
+    """On a CPU without bfloat16 instructions, XLA's float32 product is worth the copies."""
+    return _float32_dot(a, x.astype(arithmetic_dtype(x.dtype)), trans, dtype or x.dtype)
 
 
 def multiply_and_sum(a: Matrix, x: jax.Array, trans: str = "N", dtype: Any = None) -> jax.Array:

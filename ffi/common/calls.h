@@ -130,9 +130,10 @@ struct NormCall {
 
 // `quantize` gives the same codes on every implementation, so it needs the correctly rounded
 // quotient. A norm's result has rounding errors of its own, so it takes the faster reciprocal.
+template <typename Scale>
 class ScaleDivisor {
  public:
-  JAXOPS_INLINE ScaleDivisor(const NormCall& call, float scale)
+  JAXOPS_INLINE ScaleDivisor(const NormCall& call, Scale scale)
       : by_reciprocal_(call.normalise), operand_(by_reciprocal_ ? 1 / scale : scale) {}
 
   template <typename Value>
@@ -142,7 +143,7 @@ class ScaleDivisor {
 
  private:
   bool by_reciprocal_;
-  float operand_;
+  Scale operand_;
 };
 
 struct NormBackwardCall {

@@ -33,7 +33,8 @@ Format FormatOf(ffi::DataType type) {
 // One buffer under inspection. The demands hold trivially for an absent one.
 class Checked {
  public:
-  Checked(std::string_view name, In buffer) : name_(name) {
+  Checked(std::string_view name, In buffer)
+      : name_(name), is_complex_(buffer.element_type() == ffi::DataType::C64) {
     const auto sizes = buffer.dimensions();
     Require(sizes.size() <= kMaxRank, name, "have at most 10 axes");
     if (buffer.element_count() == 0) return;
@@ -75,6 +76,13 @@ class Checked {
     return *this;
   }
 
+  // Takes complex64 for pairs of float32 along the last axis.
+  Checked& ComplexAsFloats() {
+    if (is_complex_ && array_.rank > 0)
+      array_.format = Format::kF32, array_.sizes[array_.rank - 1] *= 2;
+    return *this;
+  }
+
   // If the buffer holds bytes, they are codes of this format.
   Checked& BytesAre(Format format) {
     if (array_.format == Format::kU8) array_.format = format;
@@ -111,6 +119,7 @@ class Checked {
   }
 
   std::string_view name_;
+  bool is_complex_;
   Array array_;
 };
 
@@ -149,7 +158,7 @@ GemvCall CheckGemvUpTo(In a, In x, In y, In alpha, In beta, In scale, In index, 
   Checked vectors("x", x), stack("a", a);
   const int64_t terms = vectors.Present(2).Size(-1);
   call.x = vectors.Float().Broadcasts(whole, batch_rank, {call.Vectors(), terms});
-  call.a = stack.Present(3).Weights(code_type).Broadcasts(
+  call.a = stack.Present(3).ComplexAsFloats().Weights(code_type).Broadcasts(
       whole, batch_rank,
       {stack.Size(-3), transpose ? terms : outputs, transpose ? outputs : terms});
   call.y = Checked("y", y).Float().RowsOf(whole, outputs);

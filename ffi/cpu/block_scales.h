@@ -65,7 +65,8 @@ struct LaneBlocks {
 };
 
 // One entry for each vector of a row, where a lane stands for `lane_columns` neighbouring columns.
-// That number must divide the blocks' width. Lanes past the row's end take its last block.
+// A lane has the block of its first column, and must not be wider than a block. Lanes past the
+// row's end take its last block.
 std::vector<LaneBlocks> MapLanes(const GemvCall& call, int lane_columns, int step);
 
 // Reorders `count` numbers, which are whole steps.

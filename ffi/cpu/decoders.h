@@ -22,6 +22,9 @@ struct StepLayout {
     return bits < 8 ? count >> 1 : count * (bits / 8);
   }
 
+  // What a sum of products starts from. Adding minus zero changes nothing, so it compiles away.
+  JAXOPS_INLINE static Floats EmptySum() { return -Floats(); }
+
   // Whether `Load` has met what it cannot decode, so that the caller must set its sums to NaN.
   JAXOPS_INLINE bool Failed() const { return false; }
 };
@@ -52,14 +55,28 @@ class ShiftingDecoder : public StepLayout<8, 4, true> {
  public:
   static constexpr float kSumScale = FloatTraits<Format::kE4M3FN>::kHalfScale;
 
-  JAXOPS_INLINE std::array<Floats, kParts> Load(const char* from) {
+  struct Step {
+    Words even, odd;
+
+    JAXOPS_INLINE Floats operator[](int part) const {
+      const Words words = part % 2 ? odd : even;
+      return (Floats)((part < 2 ? words << 16 : words) & 0x87f00000u);
+    }
+  };
+
+  JAXOPS_INLINE Step Load(const char* from) {
     const __m256i codes = Read<__m256i>(from);
     largest_ = _mm256_max_epu8(largest_, codes | _mm256_set1_epi8(-128));
     // In 16-bit lanes, the sign spreads over the exponent bits that fp8 lacks.
-    const Words even = (Words)_mm256_maddubs_epi16(_mm256_set1_epi16(16), codes);
-    const Words odd = (Words)_mm256_srai_epi16(codes, 4);
-    const auto top = [](Words words) { return (Floats)(words & 0x87f00000u); };
-    return {top(even << 16), top(odd << 16), top(even), top(odd)};
+    return {(Words)_mm256_maddubs_epi16(_mm256_set1_epi16(16), codes),
+            (Words)_mm256_srai_epi16(codes, 4)};
+  }
+
+  // A Zen 3 core stalls on a subnormal factor in a product, but not in a multiply-add.
+  JAXOPS_INLINE static Floats EmptySum() {
+    Floats zero = {};
+    ComputeHere(zero);
+    return zero;
   }
 
   // It reads a NaN as a number.
@@ -312,6 +329,41 @@ void TransposeEach(Number* runs, int64_t count) {
     for (int r = 0; r < kRows; ++r) {
       for (int c = 0; c < kColumns; ++c) run[c * kRows + r] = given[r * kColumns + c];
     }
+  }
+}
+
+// Four numbers from each of `kWidth / 4` places, which lie `stride` apart.
+JAXOPS_INLINE Floats ReadFours(const float* from, int stride) {
+  const auto four = [=](int at) { return Read<Vector<float, 4>>(from + at * stride); };
+#if defined(__AVX512F__)
+  const auto eight = [=](int at) {
+    return __builtin_shufflevector(four(at), four(at + 1), 0, 1, 2, 3, 4, 5, 6, 7);
+  };
+  return __builtin_shufflevector(eight(0), eight(2), 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13,
+                                 14, 15);
+#elif defined(__AVX2__)
+  return _mm256_set_m128(four(1), four(0));
+#else
+  return four(0);
+#endif
+}
+
+// Puts whole steps of numbers in the order of a decoder that interleaves. The loads do the moves
+// between groups of four lanes, which are slow in registers.
+template <int kParts>
+void Interleave(float* numbers, int64_t count) {
+  if constexpr (kParts % 4 == 0) {
+    for (float* step = numbers; step < numbers + count; step += kParts * kWidth) {
+      Floats fours[kParts / 4][4];
+      Unroll<kParts>([&](int at) JAXOPS_INLINE_LAMBDA {
+        fours[at / 4][at % 4] = ReadFours(step + at % 4 * kParts + at / 4 * 4, 4 * kParts);
+      });
+      Unroll<kParts / 4>([&](int at) JAXOPS_INLINE_LAMBDA { Transpose<2>(fours[at]); });
+      Unroll<kParts>(
+          [&](int at) JAXOPS_INLINE_LAMBDA { Write(step + at * kWidth, fours[at / 4][at % 4]); });
+    }
+  } else {
+    TransposeEach<kWidth, kParts>(numbers, count);
   }
 }
 

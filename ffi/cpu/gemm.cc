@@ -88,6 +88,21 @@ void MultiplyTile(const Packing& packing, const WeightPanel& panel, Tile& tile) 
     double* const totals = tile.totals + first * kWidth;
     Products* const products = tile.products;
     const int64_t outputs = packing.outputs;
+    // Beside a short sum, the way through float64 would take much of the time. Where float32 holds
+    // the scales, a product with them rounds alike in both, whatever else shares the strips.
+    Floats narrow[kTileStrips] = {};
+    bool is_short = is_first && is_last;
+    for (int strip = 0; strip < kTileStrips && is_short; ++strip) {
+      const DoublePair wide = ReadDoubles(panel.output_scales + (first + strip) * kWidth);
+      const DoublePair back = ToDoubles(narrow[strip] = ToFloats(wide));
+      is_short = All((Mask)((back.low == wide.low) & (back.high == wide.high)));
+    }
+    if (is_short) {
+      for_each_sum([&](int v, int strip) JAXOPS_INLINE_LAMBDA {
+        Write(products[v] + (first + strip) * kWidth, chains[v][strip] * narrow[strip]);
+      });
+      continue;
+    }
     for_each_sum([&](int v, int strip) JAXOPS_INLINE_LAMBDA {
       const int output = (first + strip) * kWidth;
       double* const total = totals + v * outputs + strip * kWidth;
@@ -96,7 +111,7 @@ void MultiplyTile(const Packing& packing, const WeightPanel& panel, Tile& tile) 
       if (is_last)
         Write(products[v] + output, ToFloats(sum * ReadDoubles(panel.output_scales + output)));
       else
-        Write(total, sum.low), Write(total + kWidth / 2, sum.high);
+        WriteDoubles(total, sum);
     });
   }
 }
@@ -154,15 +169,14 @@ class Multiplier {
     for (int64_t left = tiles, first = vectors.begin, count; left > 0; --left, first += count) {
       // Tiles are about equal, because one of few vectors waits for its own sums.
       count = CeilDiv(vectors.end - first, left);
-      const Pieces own = PiecesOfVectors(matrix, first, terms);
-      for (int v = 0; v < count; ++v) CopyVector(matrix, own.first + v * own.stride, terms, x_[v]);
+      CopyVectors(matrix, PiecesOfVectors(matrix, first, terms), count, terms);
       const Pieces next = left > 1 ? PiecesOfVectors(matrix, first + count, terms)
                                    : PiecesOfVectors(matrix, vectors.begin, next_terms);
       tile.next_vectors = {next, chunks};
       tile.totals = &totals_[(first - vectors.begin) * packing_.outputs];
       TileKernel(packing_, count)(packing_, panel_, tile);
-      for (int v = 0; v < count && is_last; ++v)
-        matrix.StoreResults(first + v, outputs, products_[v]);
+      if (is_last)
+        matrix.StoreResults({first, first + count}, outputs, products_[0], kMostPanelOutputs);
     }
   }
 
@@ -173,25 +187,32 @@ class Multiplier {
             terms.Size() * size, stride, kTileVectors};
   }
 
-  void CopyVector(const Matrix& matrix, const char* from, Range terms, float* to) {
+  void CopyVectors(const Matrix& matrix, Pieces pieces, int vectors, Range terms) {
     const int64_t count = terms.Size();
-    if (packing_.pairs) {
+    for (int v = 0; v < vectors && packing_.pairs; ++v) {
+      const char* const from = pieces.first + v * pieces.stride;
       TinyFactors tiny = tiny_;
       const auto copy = [&](int64_t at, Words pairs) {
-        tiny.Look(pairs), Write(to + at / 2, pairs);
+        tiny.Look(pairs), Write(x_[v] + at / 2, pairs);
       };
       int64_t at = 0;
       for (; at + 2 * kWidth <= count; at += 2 * kWidth) copy(at, Read<Words>(from + 2 * at));
       if (at < count) copy(at, ReadFirst(from + 2 * at, 2 * (count - at)));
       tiny_ = tiny;
-      return;
     }
+    if (packing_.pairs) return;
     WithSharedFormat({&call_.x}, [&](auto tag) {
-      const RowView<tag.value> row{const_cast<char*>(from), call_.x.format};
-      ForEachVector(0, count, [=](int64_t at, auto lanes) { Write(to + at, row.Load(at, lanes)); });
+      for (int v = 0; v < vectors; ++v) {
+        const RowView<tag.value> row{const_cast<char*>(pieces.first) + v * pieces.stride,
+                                     call_.x.format};
+        ForEachVector(0, count, [=, to = x_[v]](int64_t at, auto lanes) {
+          Write(to + at, row.Load(at, lanes));
+        });
+      }
     });
-    if (!HasTensorScaleForEachTerm(call_)) return;
-    for (int64_t at = 0; at < count; ++at) to[at] *= matrix.TensorScale(terms.begin + at);
+    for (int v = 0; v < vectors && HasTensorScaleForEachTerm(call_); ++v) {
+      for (int64_t at = 0; at < count; ++at) x_[v][at] *= matrix.TensorScale(terms.begin + at);
+    }
   }
 
   const GemvCall& call_;
@@ -205,18 +226,25 @@ class Multiplier {
 
 // Each sum has the same order in any task, so the tasks may depend on the number of threads.
 bool Multiply(const Workers& workers, const GemvCall& call, const Packing& packing) {
-  constexpr int64_t kTileOutputs = kTileStrips * kWidth;
-  const int64_t vectors = call.Vectors(), tiles = CeilDiv(call.Outputs(), kTileOutputs);
-  const int64_t to_fill_threads = CeilDiv(2 * workers.Threads(), call.Matrices() * tiles);
-  const int64_t groups = std::max(CeilDiv(vectors, kMostTaskVectors),
-                                  Min(to_fill_threads, vectors / kFewestTaskVectors));
+  const int64_t vectors = call.Vectors(), wanted_tasks = 2 * workers.Threads();
+  // Each task copies its vectors. So where there are enough of them, a lone panel is not cut.
+  const bool splits_only_vectors = call.Outputs() <= packing.outputs &&
+                                   call.Matrices() * (vectors / kFewestTaskVectors) >= wanted_tasks;
+  const int64_t tile_outputs = splits_only_vectors ? packing.outputs : kTileStrips * kWidth;
+  const int64_t tiles = CeilDiv(call.Outputs(), tile_outputs);
+  const int64_t to_fill_threads = CeilDiv(wanted_tasks, call.Matrices() * tiles);
+  const int64_t fewest_groups = std::max(CeilDiv(vectors, kMostTaskVectors),
+                                         Min(to_fill_threads, vectors / kFewestTaskVectors));
+  const int64_t groups = splits_only_vectors && call.Matrices() == 1
+                             ? RoundUp(fewest_groups, workers.Threads())
+                             : fewest_groups;
   const PaddedRows padded(call, 2 * kWidth);
   std::atomic<bool> gave_up = false;
   const auto run_tasks = [&](Multiplier& multiplier, int64_t task, int64_t end) {
     while (task < end && !gave_up) {
       const int64_t tile = task % tiles, group = task / tiles % groups;
-      const int64_t count = std::min({end - task, tiles - tile, packing.outputs / kTileOutputs});
-      const Range outputs{tile * kTileOutputs, Min(call.Outputs(), (tile + count) * kTileOutputs)};
+      const int64_t count = std::min({end - task, tiles - tile, packing.outputs / tile_outputs});
+      const Range outputs{tile * tile_outputs, Min(call.Outputs(), (tile + count) * tile_outputs)};
       const Matrix matrix(call, padded, task / tiles / groups, false);
       if (!multiplier.Run(matrix, outputs,
                           {group * vectors / groups, (group + 1) * vectors / groups}))

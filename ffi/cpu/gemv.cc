@@ -7,10 +7,13 @@ namespace jaxops {
 namespace {
 
 bool IsMatrixProduct(const GemvCall& call) {
+  const int vectors = call.Vectors();
+  if (vectors > kMaxVectors) return true;
+  // Adding rows has a fixed cost for each of them and for each call, times the vectors.
+  if (call.transpose)
+    return vectors >= 4 && (call.Outputs() <= 2 * kWidth || call.Terms() <= 2 * vectors);
   // A dot product ends in a sum across lanes. On short rows, transposing costs less.
-  const bool has_short_rows =
-      !call.transpose && call.Terms() <= 8 * (call.Vectors() + 1) && call.Outputs() >= 4 * kWidth;
-  return call.Vectors() > kMaxVectors || has_short_rows;
+  return call.Terms() <= 8 * (vectors + 1) && call.Outputs() >= 4 * kWidth;
 }
 
 bool CanShift(const GemvCall& call) {
@@ -65,21 +68,41 @@ PaddedRows::PaddedRows(const GemvCall& call, int step) {
   std::copy_n(first_, copied * row_bytes, copy_.begin());
 }
 
-bool Matrix::StoreResults(int vector, Range outputs, float* products) const {
-  const Epilogue epilogue = call.EpilogueOf(entry, vector);
+bool Matrix::StoreResults(Range vectors, Range outputs, float* products, int64_t stride) const {
   Words differences = {};
   WithSharedFormat({&call.result, &call.y}, [&](auto tag) {
-    const RowView<tag.value> y{epilogue.y, epilogue.y_format},
-        result{epilogue.result, epilogue.result_format};
-    ForEachVector(outputs.begin, outputs.end, [&](int64_t at, auto lanes) {
-      const Floats product = FloatRowView{products}.Load(at - outputs.begin, lanes);
-      result.Store(at, lanes, epilogue.Apply(product, [&] { return y.Load(at, lanes); }));
-      differences |= (Words)(product - product);
-    });
+    const auto store = [&](void* to, float* own, auto finish) JAXOPS_INLINE_LAMBDA {
+      const RowView<tag.value> result{to, call.result.format};
+      Words found = {};
+      ForEachVector(outputs.begin, outputs.end,
+                    [=, &found](int64_t at, auto lanes) JAXOPS_INLINE_LAMBDA {
+                      const Floats product = FloatRowView{own}.Load(at - outputs.begin, lanes);
+                      result.Store(at, lanes, finish(product, at, lanes));
+                      found |= (Words)(product - product);
+                    });
+      differences |= found;
+    };
+    float* own = products;
+    if (!call.y && !call.alpha) {
+      const int64_t row_bytes = call.Outputs() * SizeOf(call.result.format);
+      char* to = static_cast<char*>(call.result.data) +
+                 (entry * call.Vectors() + vectors.begin) * row_bytes;
+      for (int64_t left = vectors.Size(); left > 0; --left, own += stride, to += row_bytes)
+        store(to, own, [](Floats product, int64_t, auto) { return product; });
+      return;
+    }
+    for (int64_t vector = vectors.begin; vector < vectors.end; ++vector, own += stride) {
+      const Epilogue epilogue = call.EpilogueOf(entry, vector);
+      const RowView<tag.value> y{epilogue.y, epilogue.y_format};
+      store(epilogue.result, own, [&](Floats product, int64_t at, auto lanes) JAXOPS_INLINE_LAMBDA {
+        return epilogue.Apply(product, [&] { return y.Load(at, lanes); });
+      });
+    }
   });
   const bool is_finite = All((Mask)differences == 0);
   // If a faster decoder fails, the whole call runs again with the general one.
-  if (!is_finite && !is_prepared) RedoOverflows(vector, outputs, products);
+  for (int64_t at = 0; at < vectors.Size() && !is_finite && !is_prepared; ++at)
+    RedoOverflows(vectors.begin + at, outputs, products + at * stride);
   return is_finite;
 }
 
@@ -98,6 +121,7 @@ void Matrix::RedoOverflows(int vector, Range outputs, const float* products) con
 }
 
 void Gemv(const Workers& workers, const GemvCall& given) {
+  if (GemvInGroups(workers, given)) return;
   if (IsMatrixProduct(given)) return Gemm(workers, given);
   if (CanPair(given) && MultiplyPairs(workers, given)) return;
   if (GemvInFixedPoint(workers, given)) return;

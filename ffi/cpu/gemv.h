@@ -15,6 +15,9 @@ namespace jaxops {
 bool GemvAlongRows(const Workers& workers, const GemvCall& call, bool is_prepared);
 bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool is_prepared);
 
+// With an index. Returns false, having done nothing, unless enough entries pick the same matrices.
+bool GemvInGroups(const Workers& workers, const GemvCall& call);
+
 // For one bfloat16 vector and four-bit weights. Returns false if another kernel must do the call.
 bool GemvInFixedPoint(const Workers& workers, const GemvCall& call);
 
@@ -34,9 +37,11 @@ inline bool HasTallBlocks(const GemvCall& call) {
   const BlockScales& scales = call.scales;
   if (!scales.grid) return false;
   const bool is_one_row = !ScalesEachRow(scales), has_zero_points = !!call.zero_points.grid;
+  // With a transpose, each row of blocks ends the sums of every vector.
+  const int64_t fewest_rows = call.transpose && call.Vectors() > 2 ? 32 : 16;
   // The inner loops are slowest where the eight codes of a word can lie in different blocks.
   if (scales.grid.Size(-1) > 1 && scales.block_columns % 8)
-    return is_one_row || scales.block_rows >= 16;
+    return is_one_row || scales.block_rows >= fewest_rows;
   if (has_zero_points) return false;
   if (call.transpose) return is_one_row;
   return scales.grid.Size(-1) > 1 && scales.block_columns < 2 * kWidth &&
@@ -106,9 +111,9 @@ struct Matrix {
     return static_cast<const float*>(grid.data)[tensor_matrix * rows + (rows > 1 ? row : 0)];
   }
 
-  // Stores the results for a range of one vector's outputs. `products` starts with that range.
-  // Returns whether they are finite.
-  bool StoreResults(int vector, Range outputs, float* products) const;
+  // Stores the results for some outputs of some vectors, whose products lie `stride` apart and
+  // start with the first of each range. Returns whether they are finite.
+  bool StoreResults(Range vectors, Range outputs, float* products, int64_t stride = 0) const;
 
  private:
   // Stores the results again for those of the same products that may have overflowed.

@@ -61,11 +61,10 @@ JAXOPS_INLINE void AddRun(const Method& method, typename Method::Decode& decoder
     };
     decltype(step_of(0)) steps[kRows];
     Floats scales[kRows];
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
+    Unroll<kRows>([&](int r) JAXOPS_INLINE_LAMBDA {
       steps[r] = step_of(r);
       scales[r] = method.StepScales(rows.scales[r], origin + at, panel.first_block);
-    }
+    });
 #pragma GCC unroll 4
     for (int pair = 0; pair < Decode::kParts; pair += 2) {
       Floats values[kRows][2];
@@ -82,7 +81,7 @@ JAXOPS_INLINE void AddRun(const Method& method, typename Method::Decode& decoder
         };
 #pragma GCC unroll 2
         for (int part = 0; part < 2; ++part) {
-          Floats sum = values[0][part] * factor(0);
+          Floats sum = Decode::EmptySum() + values[0][part] * factor(0);
 #pragma GCC unroll 8
           for (int r = 1; r < kRows; ++r) sum += values[r][part] * factor(r);
           float* const to = sums + v * stride + at + (pair + part) * kWidth;
@@ -247,11 +246,13 @@ void AddRows(const PanelKernel& kernel, const Matrix& matrix, Range range, Range
     GatherTerms(chain, scaled && !panel.block);
     std::fill_n(sums, count + kernel.step, 0);
     failed |= kernel.add_chain(chain, panel);
-    for (int64_t first = 0; first < count && tall.scales; first += panel.stride) {
-      for (int64_t at = 0; at < panel.stride; ++at)
-        totals[first + at] += double{sums[first + at]} * tall.scales[at];
+    for (int64_t first = 0; first < count; first += panel.stride) {
+      for (int64_t at = 0; at < panel.stride; at += kWidth) {
+        DoublePair sum = ToDoubles(Read<Floats>(sums + first + at));
+        if (tall.scales) sum = sum * ToDoubles(Read<Floats>(tall.scales + at));
+        WriteDoubles(totals + first + at, ReadDoubles(totals + first + at) + sum);
+      }
     }
-    for (int64_t at = 0; at < count && !tall.scales; ++at) totals[at] += sums[at];
   }
   if (failed) std::fill_n(totals, count, NAN);
 }
@@ -278,7 +279,7 @@ bool StorePanel(const PanelKernel& kernel, const Matrix& matrix, Range panel, do
   bool is_finite = true;
   for (int v = 0; v < call.Vectors(); ++v, totals += stride) {
     std::transform(totals, totals + width, products, [=](double total) { return total * scale; });
-    is_finite &= matrix.StoreResults(v, panel, products);
+    is_finite &= matrix.StoreResults({v, v + 1}, panel, products);
   }
   return is_finite;
 }
@@ -340,8 +341,7 @@ bool GemvDownColumns(const Workers& workers, const GemvCall& call, bool is_prepa
         call.Vectors() == 1 ? AddChain<Method, 1> : AddChain<Method, 0>, std::cref(method));
     const auto put_in_order =
         Decode::kInterleaves ? TransposeEach<Decode::kParts, kWidth, double> : nullptr;
-    const auto arrange =
-        Decode::kInterleaves ? TransposeEach<kWidth, Decode::kParts, float> : nullptr;
+    const auto arrange = Decode::kInterleaves ? Interleave<Decode::kParts> : nullptr;
     is_finite = ForAllPanels(workers, call, is_prepared,
                              {add_chain, put_in_order, arrange, MapColumns(call), Decode::kStep,
                               Method::kScaleBoost, Method::kSumScale});

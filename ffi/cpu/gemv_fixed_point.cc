@@ -16,7 +16,7 @@ namespace {
 constexpr int kRows = 4, kWordColumns = 8, kStepColumns = kWordColumns * kWidth;
 // Float32 chains of 32 words' sums, and then of 16 such sums, under a float64 sum, meet the bound.
 constexpr int kStepsInSegment = 32, kSegmentsInChain = 16;
-// The most that a step meets, as they are at least two words wide.
+// The most that a step meets, as they are two words wide, or at least three.
 constexpr int kStepBlocks = 4;
 // With fewer rows, converting the vector costs more than it saves.
 constexpr int64_t kFewestRows = 96;
@@ -74,12 +74,40 @@ JAXOPS_INLINE bool TakeStep(Floats (&columns)[kWordColumns], Step& step) {
   return All(all_fit);
 }
 
+// The columns of one SIMD vector of words that have the same scales. Where a word lies in two
+// blocks, the second gets a part of its own.
+struct Part {
+  LaneBlocks blocks;
+  // For each word, its columns in this part.
+  Mask begin, end;
+  int64_t first_column;
+};
+
+std::vector<Part> CutIntoParts(const GemvCall& call) {
+  const int64_t width = call.scales.block_columns;
+  std::vector<Part> parts;
+  int64_t first = 0;
+  for (LaneBlocks blocks : MapLanes(call, kWordColumns, kStepColumns)) {
+    const Mask whole = Mask() + kWordColumns;
+    Mask edges = whole;
+    for (int64_t edge = (blocks.first + 1) * width;
+         width % kWordColumns && edge < Min(call.Terms(), first + kStepColumns); edge += width) {
+      if (edge % kWordColumns) edges[(edge - first) / kWordColumns] = edge % kWordColumns;
+    }
+    parts.push_back({blocks, Mask(), edges, first});
+    blocks.places += (edges < whole) & 1;
+    if (!All(edges == whole)) parts.push_back({blocks, edges, whole, first});
+    first += kStepColumns;
+  }
+  return parts;
+}
+
 // One thread's copy of a vector, as steps. Making its own costs a thread less than waiting for one
 // and fetching it from another core.
 class FixedPointVector {
  public:
-  FixedPointVector(int64_t terms, const std::vector<LaneBlocks>& map)
-      : terms_(terms), map_(map), most_(map.size() * 3 / 2 + 1), steps_(most_) {}
+  FixedPointVector(int64_t terms, const std::vector<Part>& parts)
+      : terms_(terms), parts_(parts), most_(parts.size() * 3 / 2 + 1), steps_(most_) {}
 
   // Gives nothing if floats would be faster, as they are where many elements need another step.
   std::span<const Step> Of(void* x) {
@@ -90,25 +118,28 @@ class FixedPointVector {
  private:
   size_t Convert(RowView<Format::kBF16> x) {
     size_t count = 0;
-    for (int64_t first = 0; first < terms_; first += kStepColumns) {
+    for (const Part& part : parts_) {
       Floats columns[kWordColumns];
       Unroll<kWidth>([&](int word) JAXOPS_INLINE_LAMBDA {
-        const int64_t at = first + word * kWordColumns;
+        const int64_t at = part.first_column + word * kWordColumns;
         columns[word] = at < terms_ ? x.Load(at, FullVector()) : Floats();
       });
       Transpose(columns);
+      Unroll<kWordColumns>([&](int at) JAXOPS_INLINE_LAMBDA {
+        columns[at] = (Floats)((Mask)columns[at] & (part.begin <= at) & (at < part.end));
+      });
       for (bool is_done = false; !is_done;) {
         if (count == most_) return 0;
         Step& step = steps_.Data()[count++];
         is_done = TakeStep(columns, step);
-        step.blocks = map_[first / kStepColumns], step.first_byte = first / 2;
+        step.blocks = part.blocks, step.first_byte = part.first_column / 2;
       }
     }
     return count;
   }
 
   const int64_t terms_;
-  const std::vector<LaneBlocks>& map_;
+  const std::vector<Part>& parts_;
   const size_t most_;
   size_t count_ = 0;
   void* source_ = nullptr;
@@ -301,20 +332,21 @@ auto KernelFor(const GemvCall& call) {
 bool Suits(const GemvCall& call) {
   const BlockScales& scales = call.scales;
   const bool has_few_blocks_in_step =
-      scales.grid && scales.block_columns % kWordColumns == 0 && scales.block_columns >= 16;
+      scales.grid &&
+      scales.block_columns >= (scales.block_columns % kWordColumns ? 3 : 2) * kWordColumns;
   return IsPacked(call.a.format) && !call.transpose && call.x.format == Format::kBF16 &&
          call.Vectors() == 1 && call.Outputs() >= kFewestRows && has_few_blocks_in_step;
 }
 
 template <typename Scales>
 bool Multiply(const Workers& workers, const GemvCall& call) {
-  std::vector<LaneBlocks> map = MapLanes(call, kWordColumns, kStepColumns);
-  for (LaneBlocks& blocks : map) Scales::Adapt(call, blocks);
+  std::vector<Part> parts = CutIntoParts(call);
+  for (Part& part : parts) Scales::Adapt(call, part.blocks);
   const auto dot = KernelFor<Scales>(call);
   const PaddedRows padded(call, kStepColumns);
   std::atomic<bool> failed = false;
   ForRangesOfRows(workers, call, [&] {
-    return [&, vector = FixedPointVector(call.Terms(), map)](int64_t entry, Range rows) mutable {
+    return [&, vector = FixedPointVector(call.Terms(), parts)](int64_t entry, Range rows) mutable {
       if (failed) return;
       const Matrix matrix(call, padded, entry, true);
       const std::span<const Step> x = vector.Of(call.x.Row(call.result, entry));

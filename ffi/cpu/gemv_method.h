@@ -5,9 +5,6 @@
 #include "cpu/decoders.h"
 #include "cpu/pairs.h"
 
-// For the lambdas of inner loops, which are too large for the compiler to inline by itself.
-#define JAXOPS_INLINE_LAMBDA __attribute__((always_inline))
-
 namespace jaxops {
 
 // Fp8 decodes to numbers as small as 2^-17, which times a small scale would lose bits. So scales
@@ -140,8 +137,11 @@ void WithMethod(const GemvCall& call, bool is_prepared, bool scaled, auto use) {
   const Format format = call.a.format;
   const int64_t block = scaled && call.scales.grid.Size(-1) > 1 ? call.scales.block_columns : 0;
   if constexpr (ShiftingDecoder::kInterleaves) {
-    if (is_prepared && call.Vectors() == 1 && !MakesLongRuns<ShiftingDecoder>(block))
+    if (is_prepared && call.Vectors() == 1 && !MakesLongRuns<ShiftingDecoder>(block)) {
+      if (block % ShiftingDecoder::kStep == 0)
+        return use(Method<ShiftingDecoder, Scaling::kByVector>(call));
       return use(Method<ShiftingDecoder, Scaling::kByLane>(call));
+    }
     if (is_prepared) return use(Method<ShiftingDecoder, Scaling::kByRunOfSteps>(call));
   }
   if (IsFloat(format)) {

@@ -25,7 +25,7 @@ class ArrangedVectors {
   void Fill(const float* vectors) {
     for (int64_t vector = 0; vector < count_; ++vector)
       std::fill(std::copy_n(vectors + vector * terms_, terms_, At(vector)), At(vector) + stride, 0);
-    if (interleaves_) TransposeEach<kWidth, kParts>(At(0), count_ * stride);
+    if (interleaves_) Interleave<kParts>(At(0), count_ * stride);
   }
 
   // With scales that are arranged in the same way.
@@ -99,29 +99,25 @@ JAXOPS_INLINE void AddStep(const Method& method, const Tile<kRows, kVectors>& ti
     constexpr bool kScalesSums = Method::kScalesSteps && ScalesStepSums(kVectors);
     decltype(step_of(0)) steps[kRows];
     Floats scales[kRows], step_sums[kRows][kVectors];
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-      steps[r] = step_of(r);
-      scales[r] = method.StepScales(tile.scales[r], at);
-    }
-#pragma GCC unroll 8
-    for (int part = 0; part < Decode::kParts; ++part) {
-#pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) {
+    Unroll<kRows>([&](int r) JAXOPS_INLINE_LAMBDA { steps[r] = step_of(r); });
+    Unroll<Decode::kParts>([&](int part) JAXOPS_INLINE_LAMBDA {
+      Unroll<kRows>([&](int r) JAXOPS_INLINE_LAMBDA {
+        // Scales are fetched when they are first needed, to leave registers for the rest.
+        if (part == (kScalesSums ? Decode::kParts - 1 : 0))
+          scales[r] = method.StepScales(tile.scales[r], at);
         const Floats value =
             Method::kScalesSteps && !kScalesSums ? steps[r][part] * scales[r] : steps[r][part];
-#pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) {
+        Unroll<kVectors>([&](int v) JAXOPS_INLINE_LAMBDA {
           const Floats product = value * load_vector(tile.vectors[v] + at, part * kWidth);
           Floats sum = !kScalesSums ? sums[r][v] + product
-                       : part == 0  ? product
+                       : part == 0  ? Decode::EmptySum() + product
                                     : step_sums[r][v] + product;
           ComputeHere(sum);
           (kScalesSums ? step_sums : sums)[r][v] = sum;
           if (kScalesSums && part == Decode::kParts - 1) sums[r][v] += sum * scales[r];
-        }
-      }
-    }
+        });
+      });
+    });
   }
 }
 
@@ -252,7 +248,7 @@ bool ForAllRows(const Workers& workers, const GemvCall& call, bool is_prepared, 
                                       Range rows) {
     ArrangedVectors<kParts> scaled(call.Vectors(), terms, interleaves);
     ColumnScales columns(call, matrix.entry, rows, {0, terms}, kParts * kWidth, map,
-                         interleaves ? TransposeEach<kWidth, kParts, float> : nullptr);
+                         interleaves ? Interleave<kParts> : nullptr);
     columns.ForEachRowOfBlocks([&](Range own_rows, RowScales own) {
       scaled.FillScaled(x, own.scales);
       multiply(matrix, {scaled.At(0), scaled.stride, own.zero_points}, own_rows);

@@ -34,13 +34,11 @@ bool StoreDotProducts(const Matrix& matrix, Range rows, auto dot) {
   Scratch<float, 2048> room(call.Vectors() * count);
   float* const products = room.Data();
   dot(products);
-  bool is_finite = true;
-  for (int vector = 0; vector < call.Vectors(); ++vector) {
-    for (int64_t at = 0; at < count && call.tensor_scales.grid; ++at)
+  for (int vector = 0; vector < call.Vectors() && call.tensor_scales.grid; ++vector) {
+    for (int64_t at = 0; at < count; ++at)
       products[vector * count + at] *= matrix.TensorScale(rows.begin + at);
-    is_finite &= matrix.StoreResults(vector, rows, &products[vector * count]);
   }
-  return is_finite;
+  return matrix.StoreResults({0, call.Vectors()}, rows, products, count);
 }
 
 // Reads a range of rows as `kRows` streams, since a core reads several long ones faster than one.

@@ -4,6 +4,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/norm_gradient.h"
+#include "cpu/norm_short.h"
 #include "cpu/norm_strided.h"
 #include "cpu/row.h"
 
@@ -75,7 +76,12 @@ void NormBackward(const Workers& workers, const NormBackwardCall& given) {
   const int64_t groups = summed ? summed.Count(summed.rank - 1) : 1,
                 members = rows / groups * tiles;
   // Fewer rows would not pay for a task's partial sums.
-  const int64_t min_task_rows = summed ? CeilDiv(kChainRows, tile_width) : 1;
+  const bool is_short = HasShortRows(length, call.stride);
+  // Short rows have a chain in each lane, to which every row of the stride adds a term.
+  const int64_t chain_rows = is_short ? kChainRows / call.stride * kWidth : kChainRows;
+  const int64_t min_task_rows = is_short ? chain_rows
+                                : summed ? CeilDiv(kChainRows, tile_width)
+                                         : 1;
   const int64_t task_rows = std::max(min_task_rows, CeilDiv(members, CeilDiv(kMaxTasks, groups)));
   const int64_t parts = CeilDiv(members, task_rows),
                 width = (!!call.dweight + !!call.dbias) * length;
@@ -90,17 +96,23 @@ void NormBackward(const Workers& workers, const NormBackwardCall& given) {
           float* const chain = partials.get() + task * width;
           const ParameterSums sums{call.dweight ? chain : nullptr,
                                    call.dbias ? chain + width - length : nullptr};
-          std::vector<double> totals(task_rows > kChainRows ? width : 0);
+          std::vector<double> totals(task_rows > chain_rows ? width : 0);
           const int64_t begin = task % parts * task_rows, end = Min(members, begin + task_rows);
-          for (int64_t first = begin; first < end; first += kChainRows) {
+          for (int64_t first = begin; first < end; first += chain_rows) {
             std::fill_n(chain, width, 0);
-            for (int64_t member = first; member < Min(end, first + kChainRows); ++member) {
-              const int64_t row = RowOf(call.dy, summed, task / parts, member / tiles);
+            const int64_t count = Min(chain_rows, end - first);
+            int64_t own_rows[kWidth * kChainRows];
+            for (int64_t at = 0; at < count; ++at)
+              own_rows[at] = RowOf(call.dy, summed, task / parts,
+                                   tiles == 1 ? first + at : (first + at) / tiles);
+            if (is_short) ShortNormBackward(call, own_rows, count, sums);
+            for (int64_t at = 0; at < count && !is_short; ++at) {
+              const int64_t row = own_rows[at];
               if (call.stride == 1)
                 BackwardRow<tag.value>(call, chunks, row, sums);
               else
-                StridedNormBackward(call, chunks, ColumnTile::Of(row, member % tiles, call.stride),
-                                    sums);
+                StridedNormBackward(call, chunks,
+                                    ColumnTile::Of(row, (first + at) % tiles, call.stride), sums);
             }
             std::transform(totals.begin(), totals.end(), chain, totals.begin(), std::plus<>());
           }

@@ -16,53 +16,47 @@ int64_t PrefetchDistance(ColumnTile tile, int64_t stride) {
   return std::max(kUnroll, kElementsAhead / tile.width) * stride;
 }
 
-// For each column, `kCount` sums. `add(position, column, lanes, sums)` adds the terms of a vector.
-template <int kCount, typename Add>
-std::array<std::vector<double>, kCount> SumColumns(const RowChunks& chunks, int64_t width,
-                                                   Add add) {
+// For each SIMD vector of columns, `kCount` sums.
+template <int kCount>
+class ColumnSums {
+ public:
   using Sums = std::array<DoublePair, kCount>;
-  const int64_t vectors = CeilDiv(width, kWidth);
-  std::vector<Sums> parts(CeilDiv(chunks.length, chunks.chunk) * vectors);
-  chunks.ForEachChunk([&](int64_t begin, int64_t end) {
-    Sums* const own = parts.data() + begin / chunks.chunk * vectors;
-    for (int64_t first = begin; first < end; first += kUnroll) {
-      ForEachVector(0, width, [=](int64_t column, auto lanes) {
-        Sums sums = own[column / kWidth];
-        for (int64_t at = first; at < Min(end, first + kUnroll); ++at) add(at, column, lanes, sums);
-        own[column / kWidth] = sums;
-      });
-    }
-  });
-  std::array<std::vector<double>, kCount> totals;
-  for (int which = 0; which < kCount; ++which) {
-    totals[which].resize(vectors * kWidth);
-    for (size_t part = 0; part < parts.size(); ++part) {
-      const auto sums = BitCast<std::array<double, kWidth>>(parts[part][which]);
-      double* const to = totals[which].data() + part % vectors * kWidth;
-      std::transform(sums.begin(), sums.end(), to, to, std::plus<>());
+
+  // `add(position, column, lanes, sums)` adds the terms of a vector.
+  ColumnSums(const RowChunks& chunks, int64_t width, auto add)
+      : parts_(CeilDiv(chunks.length, chunks.chunk) * CeilDiv(width, kWidth)) {
+    const int64_t vectors = CeilDiv(width, kWidth);
+    Sums* const parts = parts_.Data();
+    chunks.ForEachChunk([&](int64_t begin, int64_t end) {
+      Sums* const own = parts + begin / chunks.chunk * vectors;
+      for (int64_t first = begin; first < end; first += kUnroll) {
+        ForEachVector(0, width, [=](int64_t column, auto lanes) {
+          Sums sums = first == begin ? Sums() : own[column / kWidth];
+          for (int64_t at = first; at < Min(end, first + kUnroll); ++at)
+            add(at, column, lanes, sums);
+          own[column / kWidth] = sums;
+        });
+      }
+    });
+    for (int64_t part = 1; part * chunks.chunk < chunks.length; ++part) {
+      for (int64_t at = 0; at < vectors; ++at) {
+        for (int which = 0; which < kCount; ++which)
+          parts[at][which] = parts[at][which] + parts[part * vectors + at][which];
+      }
     }
   }
-  return totals;
-}
 
-// One number for each column, and zeros up to a whole vector.
-struct Columns {
-  alignas(64) float values[ColumnTile::kMaxWidth];
+  const Sums& operator[](int64_t column) { return parts_.Data()[column / kWidth]; }
 
-  explicit Columns(int64_t width) { std::fill(values + width, values + RoundUp(width, kWidth), 0); }
-  JAXOPS_INLINE Floats operator[](int64_t column) const { return Read<Floats>(values + column); }
+ private:
+  Scratch<Sums, ColumnTile::kMaxWidth / kWidth> parts_;
 };
 
-struct Inverses {
-  Columns prescale, factor;
+// One number for each column.
+struct Columns {
+  Floats values[ColumnTile::kMaxWidth / kWidth];
 
-  Inverses(const std::vector<double>& squares, int64_t width, int64_t length, float eps)
-      : prescale(width), factor(width) {
-    for (int64_t column = 0; column < width; ++column) {
-      const InverseRms inverse = InverseRms::Of(squares[column], length, eps);
-      prescale.values[column] = inverse.prescale, factor.values[column] = inverse.factor;
-    }
-  }
+  JAXOPS_INLINE Floats& operator[](uint64_t column) { return values[column / kWidth]; }
 };
 
 template <Format kFormat>
@@ -78,30 +72,33 @@ void Forward(const NormCall& call, const RowChunks& chunks, ColumnTile tile) {
              y = view_of(call.y);
   const auto normalised = residual ? sum : x;
   const int64_t stride = call.stride, ahead = PrefetchDistance(tile, stride);
-  const auto [squares] = SumColumns<1>(
-      chunks, tile.width, [=](int64_t position, int64_t column, auto lanes, auto& sums) {
-        const int64_t at = position * stride + column;
-        x.Prefetch(at + ahead);
-        if (residual) {
-          residual.Prefetch(at + ahead), sum.Prefetch(at + ahead);
-          sum.Store(at, lanes, x.Load(at, lanes) + residual.Load(at, lanes));
-        }
-        const DoublePair value = ToDoubles(normalised.Load(at, lanes));
-        sums[0].AddProduct(value, value);
-      });
+  ColumnSums<1> squares(chunks, tile.width,
+                        [=](int64_t position, int64_t column, auto lanes, auto& sums) {
+                          const int64_t at = position * stride + column;
+                          x.Prefetch(at + ahead);
+                          if (residual) {
+                            residual.Prefetch(at + ahead), sum.Prefetch(at + ahead);
+                            sum.Store(at, lanes, x.Load(at, lanes) + residual.Load(at, lanes));
+                          }
+                          const DoublePair value = ToDoubles(normalised.Load(at, lanes));
+                          sums[0].AddProduct(value, value);
+                        });
 
-  const Inverses inverse(squares, tile.width, chunks.length, call.eps);
+  Columns prescales, factors;
+  for (int64_t column = 0; column < tile.width; column += kWidth) {
+    const InverseRmsOfLanes inverse(squares[column][0], chunks.length, call.eps);
+    prescales[column] = inverse.prescale, factors[column] = inverse.factor;
+  }
   const float* const weight = static_cast<const float*>(call.weight.Row(call.y, tile.outer));
   const float* const bias = static_cast<const float*>(call.bias.Row(call.y, tile.outer));
   chunks.ForEachChunk([&](int64_t begin, int64_t end) {
     for (int64_t position = begin; position < end; ++position) {
       // Adding a negative zero changes nothing, not even a negative zero.
       const float gain = weight ? weight[position] : 1, shift = bias ? bias[position] : -0.0f;
-      ForEachVector(0, tile.width, [=, &inverse](int64_t column, auto lanes) {
+      ForEachVector(0, tile.width, [=, &prescales, &factors](int64_t column, auto lanes) {
         const int64_t at = position * stride + column;
         normalised.Prefetch(at + ahead), y.Prefetch(at + ahead);
-        const Floats x_hat =
-            normalised.Load(at, lanes) * inverse.prescale[column] * inverse.factor[column];
+        const Floats x_hat = normalised.Load(at, lanes) * prescales[column] * factors[column];
         y.Store(at, lanes, x_hat * gain + shift);
       });
     }
@@ -116,8 +113,8 @@ void Backward(const NormBackwardCall& call, const RowChunks& chunks, ColumnTile 
   const auto x = views.x, dy = views.dy;
   const float* const weight = static_cast<const float*>(call.weight.Row(call.dy, tile.outer));
   const int64_t stride = call.stride, width = tile.width, ahead = PrefetchDistance(tile, stride);
-  const auto [squares, products] =
-      SumColumns<2>(chunks, width, [=](int64_t position, int64_t column, auto lanes, auto& sums) {
+  ColumnSums<2> totals(
+      chunks, width, [=](int64_t position, int64_t column, auto lanes, auto& sums) {
         const int64_t at = position * stride + column;
         x.Prefetch(at + ahead), dy.Prefetch(at + ahead);
         const DoublePair value = ToDoubles(x.Load(at, lanes));
@@ -125,19 +122,21 @@ void Backward(const NormBackwardCall& call, const RowChunks& chunks, ColumnTile 
         sums[1].AddProduct(value, ToDoubles(dy.Load(at, lanes) * (weight ? weight[position] : 1)));
       });
 
-  const Inverses inverse(squares, width, chunks.length, call.eps);
-  Columns projection(width);
-  for (int64_t at = 0; at < width; ++at) {
-    projection.values[at] =
-        products[at] * inverse.prescale.values[at] * inverse.factor.values[at] / chunks.length;
+  Columns prescales, factors, projection;
+  for (int64_t column = 0; column < width; column += kWidth) {
+    const InverseRmsOfLanes inverse(totals[column][0], chunks.length, call.eps);
+    // Without an eps, the zeros past the last column would give NaNs, which dweight would sum.
+    prescales[column] = inverse.prescale;
+    factors[column] = LaneNumbers() < int(width - column) ? inverse.factor : Floats();
+    projection[column] = inverse.Projection(totals[column][1], chunks.length);
   }
   chunks.ForEachChunk([&](int64_t begin, int64_t end) {
     for (int64_t position = begin; position < end; ++position) {
       const float gain = weight ? weight[position] : 1;
-      const double dweight =
-          SumOfVectors(0, width, [=, &inverse, &projection](int64_t column, auto lanes) {
+      const double dweight = SumOfVectors(
+          0, width, [=, &prescales, &factors, &projection](int64_t column, auto lanes) {
             const int64_t at = position * stride + column;
-            const Floats prescale = inverse.prescale[column], factor = inverse.factor[column];
+            const Floats prescale = prescales[column], factor = factors[column];
             const Floats x_hat = x.Load(at, lanes) * prescale * factor,
                          dy_value = dy.Load(at, lanes);
             views.StoreDx(at, lanes, dy_value * gain, x_hat, projection[column], prescale, factor);

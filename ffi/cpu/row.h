@@ -62,6 +62,36 @@ InverseRms FindInverseRms(const RowChunks& chunks, RowView<kFormat> x, float eps
   return InverseRms::Of(sum, chunks.length, eps);
 }
 
+// `InverseRms` for a row in each lane.
+struct InverseRmsOfLanes {
+  Floats prescale = Splat(1), factor = Splat(1);
+
+  InverseRmsOfLanes() = default;
+
+  JAXOPS_INLINE InverseRmsOfLanes(DoublePair squares, int64_t length, float eps) {
+    const auto inverse_of = [&](Doubles sum) {
+      return 1 / Sqrt(sum * (1.0 / length) + double{eps});
+    };
+    const DoublePair inverse{inverse_of(squares.low), inverse_of(squares.high)};
+    const Floats rounded = ToFloats(inverse);
+    prescale = rounded < 0x1p-48f ? Splat(0x1p-8f) : rounded > 0x1p48f ? Splat(0x1p42f) : Splat(1);
+    factor = ToFloats(inverse * ToDoubles(1 / prescale));
+  }
+
+  // The backward pass's, from the sums of `x * g`.
+  JAXOPS_INLINE Floats Projection(DoublePair products, int64_t length) const {
+    const DoublePair sums = products * ToDoubles(prescale) * ToDoubles(factor);
+    return ToFloats({sums.low * (1.0 / length), sums.high * (1.0 / length)});
+  }
+};
+
+// Takes and gives the bits of absolute values. They order as the values do, and compare in a cycle.
+JAXOPS_INLINE Mask LargerFiniteMagnitude(Mask so_far, Floats value) {
+  const Mask magnitude = BitCast<Mask>(Abs(value));
+  const Mask finite = magnitude & (magnitude < BitCast<int32_t>(INFINITY));
+  return finite > so_far ? finite : so_far;
+}
+
 // Whether the threads split each row by chunks, because there are too few rows to keep them busy.
 // Otherwise each thread takes whole rows.
 inline bool SplitsRows(int64_t row_tasks, const RowChunks& chunks) {

@@ -46,10 +46,10 @@ struct RowView {
     return RowView{&padded, format}.Load(0, FullVector());
   }
 
-  __attribute__((noinline)) void Store(int64_t at, int count, Floats value) const {
-    Floats padded;
+  JAXOPS_INLINE void Store(int64_t at, int count, Floats value) const {
+    Words padded = {};
     RowView{&padded, format}.Store(0, FullVector(), value);
-    memcpy(Address(at), &padded, count * SizeOf(format));
+    WriteFirst(Address(at), padded, count * SizeOf(kFormat == kRuntimeFormat ? format : kFormat));
   }
 
   JAXOPS_INLINE void Prefetch(int64_t at) const { __builtin_prefetch(Address(at)); }

@@ -10,6 +10,9 @@
 #include <immintrin.h>
 #endif
 
+// For the lambdas of inner loops, which are too large for the compiler to inline by itself.
+#define JAXOPS_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace jaxops {
 
 #if defined(__AVX512F__)
@@ -144,6 +147,23 @@ JAXOPS_INLINE Words ReadFirst(const void* from, int bytes) {
 #endif
 }
 
+// The first bytes of a vector, fewer than all. It writes nothing past them.
+JAXOPS_INLINE void WriteFirst(void* to, Words words, int bytes) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, (__m512i)words);
+#else
+  // Two copies of one fixed size, which overlap as much as they must.
+  const auto copy = [&](int size) JAXOPS_INLINE_LAMBDA {
+    if (bytes < size || size >= int{sizeof(words)}) return false;
+    const int last = bytes - size;
+    memcpy(to, &words, size);
+    memcpy(static_cast<char*>(to) + last, reinterpret_cast<char*>(&words) + last, size);
+    return true;
+  };
+  copy(16) || copy(8) || copy(4) || copy(2) || copy(1);
+#endif
+}
+
 // Makes the compiler compute a value at this point, and not fold it into the expression that uses
 // it.
 template <typename Value>
@@ -225,16 +245,40 @@ struct DoublePair {
   JAXOPS_INLINE DoublePair operator*(DoublePair b) const { return {low * b.low, high * b.high}; }
 };
 
+JAXOPS_INLINE Doubles Sqrt(Doubles value) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_pd(value);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_pd(value);
+#else
+  return Doubles{__builtin_sqrt(value[0]), __builtin_sqrt(value[1])};
+#endif
+}
+
 JAXOPS_INLINE DoublePair ReadDoubles(const double* from) {
   return {Read<Doubles>(from), Read<Doubles>(from + kWidth / 2)};
 }
 
+JAXOPS_INLINE void WriteDoubles(double* to, DoublePair value) {
+  Write(to, value.low), Write(to + kWidth / 2, value.high);
+}
+
 JAXOPS_INLINE Floats ToFloats(DoublePair value) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_set_m128(_mm256_cvtpd_ps(value.high), _mm256_cvtpd_ps(value.low));
+#else
   return __builtin_convertvector(BitCast<Vector<double>>(value), Floats);
+#endif
 }
 
 JAXOPS_INLINE DoublePair ToDoubles(Floats value) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The generic form goes through memory.
+  return {_mm256_cvtps_pd(_mm256_castps256_ps128(value)),
+          _mm256_cvtps_pd(_mm256_extractf128_ps(value, 1))};
+#else
   return BitCast<DoublePair>(__builtin_convertvector(value, Vector<double>));
+#endif
 }
 
 // In each group of `2 * kSize` lanes, the first or the second half of `a`, and then that of `b`.
@@ -245,17 +289,31 @@ JAXOPS_INLINE Floats JoinHalves(Floats a, Floats b, std::integer_sequence<int, k
 }
 
 // Swaps the two off-diagonal blocks of each square, from the whole down to squares of two by two.
-template <int kSize = kWidth / 2>
-JAXOPS_INLINE void Transpose(Floats (&square)[kWidth]) {
+// With fewer rows than lanes, several squares lie side by side.
+template <int kSize = kWidth / 2, int kRows>
+JAXOPS_INLINE void Transpose(Floats (&square)[kRows]) {
   constexpr auto kLanes = std::make_integer_sequence<int, kWidth>();
 #pragma GCC unroll 16
-  for (int row = 0; row < kWidth; ++row) {
+  for (int row = 0; row < kRows; ++row) {
     if (row & kSize) continue;
     const Floats upper = square[row], lower = square[row + kSize];
     square[row] = JoinHalves<kSize, 0>(upper, lower, kLanes);
     square[row + kSize] = JoinHalves<kSize, 1>(upper, lower, kLanes);
   }
   if constexpr (kSize > 1) Transpose<kSize / 2>(square);
+}
+
+// The sum of each of `kWidth` vectors, in a lane of its own. It overwrites them.
+template <int kSize = kWidth / 2>
+JAXOPS_INLINE Floats SumEach(Floats (&rows)[kWidth]) {
+  constexpr auto kLanes = std::make_integer_sequence<int, kWidth>();
+  Unroll<kSize>([&](int row) JAXOPS_INLINE_LAMBDA {
+    const Floats upper = rows[row], lower = rows[row + kSize];
+    rows[row] =
+        JoinHalves<kSize, 0>(upper, lower, kLanes) + JoinHalves<kSize, 1>(upper, lower, kLanes);
+  });
+  if constexpr (kSize > 1) return SumEach<kSize / 2>(rows);
+  return rows[0];
 }
 
 template <Format format>

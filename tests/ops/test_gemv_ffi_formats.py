@@ -146,7 +146,12 @@ FOUR_BITS = [*FORMATS[2:5], ("int4", True, "bfloat16"), ("uint4", True, "float32
 @pytest.mark.parametrize("kind", FOUR_BITS, ids=str)
 @pytest.mark.parametrize(
     ("shape", "block"),
-    [((2, 101, 584), (1, 24)), ((2, 97, 40), (1, 16)), ((2, 99, 264), (2, 128))],
+    [
+        ((2, 101, 584), (1, 24)),
+        ((2, 97, 40), (1, 16)),
+        ((2, 99, 264), (2, 128)),
+        ((2, 96, 328), (1, 27)),
+    ],
     ids=str,
 )
 def test_one_bfloat16_vector_of_any_range(kind, shape, block):
@@ -250,3 +255,36 @@ def test_many_vectors_on_very_short_rows_go_to_xla(columns, vectors, expected):
     a = weights(("uint4", True, "bfloat16"), (1024, columns), (1, columns))
     (call,) = jaxops.explain(jaxops.gemv, a, normal(0, (vectors, columns)))
     assert call.implementation == expected
+
+
+@each_format
+@pytest.mark.parametrize("trans", "NT")
+def test_tokens_that_pick_one_expert_are_multiplied_together(kind, trans):
+    """The experts get 520 tokens, which is more than one group, and 5, 1 and none."""
+    stack = weights(kind, (4, 24, 40), (2, 16), tensor_scale=normal(3, (4, 24, 1)))
+    routes = np.random.default_rng(0).permutation(np.repeat([3, -4, 1], [520, 5, 1]))
+    terms, outputs = (40, 24) if trans == "N" else (24, 40)
+    x, y, alpha = normal(1, (526, terms), "bfloat16"), normal(2, (526, outputs)), normal(4, 526)
+    result = gemv(stack, x, y, alpha=alpha, beta=0.5, index=routes, trans=trans)
+    picked = oracle.exact(stack)[routes]
+    oracle.check_gemv(np.asarray(result), picked, x, y, alpha=alpha, beta=0.5, trans=trans)
+
+
+def test_groups_keep_apart_the_stacks_of_a_batch():
+    stack, x = normal(0, (3, 2, 9, 20)), normal(1, (4, 12, 2, 20))
+    routes = np.arange(12) % 3
+    oracle.check_gemv(np.asarray(gemv(stack, x, index=routes)), stack[routes], x)
+
+
+@pytest.mark.parametrize("trans", "NTC")
+@pytest.mark.parametrize("vectors", [1, 9])
+def test_complex64_as_a_real_product(trans, vectors):
+    def complex_normal(seed, *shape):
+        return normal(seed, shape) + 1j * normal(seed + 1, shape)
+
+    terms, outputs = (301, 13) if trans == "N" else (13, 301)
+    stack, routes = complex_normal(0, 3, 13, 301), np.array([2, 0])
+    x, y = complex_normal(2, vectors, 2, terms), complex_normal(4, outputs)
+    options = {"alpha": 0.5 - 2j, "beta": 1j, "trans": trans}
+    result = gemv(stack, x, y, index=routes, out_dtype=None, **options)
+    oracle.check_gemv(np.asarray(result), stack[routes], x, y, **options)

@@ -6,6 +6,7 @@ import pytest
 
 import jaxops
 from jaxops import Quantized
+from jaxops._ops.gemv import ffi_drawbacks
 from tests import oracle
 from tests.ops.test_gemv_ffi_formats import FORMATS, check_both_orders, each_format, gemv, weights
 from tests.support import ON_GPU, normal
@@ -89,11 +90,27 @@ def test_long_sums_of_one_value(first, dtype):
     oracle.check_gemv(np.asarray(gemv(a, x, trans="T")), a, x, trans="T")
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "expected"),
+    [
+        ((200, 3, 15), "float32", "xla"),
+        ((200, 16, 16), "float32", "ffi"),
+        ((16, 16), "complex64", "xla"),
+        ((128, 128), "complex64", "ffi"),
+    ],
+)
+def test_small_transposes_go_to_xla(shape, dtype, expected):
+    a, x = np.ones(shape, dtype), np.ones(shape[:-1], dtype)
+    (call,) = jaxops.explain(jaxops.gemv, a, x, trans="T")
+    assert call.implementation == expected
+
+
 def test_the_vectors_are_not_padded_or_copied():
     a, x = weights(FORMATS[0], (256, 1024), (1, 1024)), normal(0, (101, 1024))
     assert jax.jit(gemv).lower(a, x).compile().memory_analysis().temp_size_in_bytes < 2**10
 
 
+@pytest.mark.parametrize("instructions", ["avx2", "avx512"])
 @pytest.mark.parametrize(
     ("is_quantized", "count", "out_dtype", "expected"),
     [
@@ -104,7 +121,9 @@ def test_the_vectors_are_not_padded_or_copied():
         (True, 700, "float32", "ffi"),
     ],
 )
-def test_the_default_choice(is_quantized, count, out_dtype, expected):
+def test_the_default_choice(monkeypatch, instructions, is_quantized, count, out_dtype, expected):
+    monkeypatch.setattr(ffi_drawbacks, "instruction_set", lambda: instructions)
+    expected = "ffi" if instructions == "avx2" else expected
     a = (
         weights(FORMATS[0], (64, 512), (1, 32))
         if is_quantized

@@ -246,3 +246,15 @@ def test_every_implementation_gives_the_same_bits(recipe, size, dtype):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("implementation", ["ffi"] * (not ON_GPU))
+@pytest.mark.parametrize(
+    ("shape", "block"), [((3, 900, 5), (64, 1)), ((3, 900, 5), (7, 2)), ((2, 41, 2500), (8, 700))]
+)
+def test_the_cpu_rounds_in_runs_that_cross_rows_and_blocks(run, shape, block):
+    x, recipe = varied(shape, "bfloat16"), Fp8(block=block)
+    q = run(jaxops.quantize, x, recipe=recipe)
+    scale = np.asarray(q.scale).repeat(block[0], 1).repeat(block[1], 2)[:, : shape[1], : shape[2]]
+    expected = oracle.to_fp8(x.astype("float32") / scale, recipe.dtype)
+    np.testing.assert_array_equal(oracle.exact(q.values), expected)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jaxops
 from tests import oracle
 from tests.ops.test_rms_norm_gradients import gradients
-from tests.support import DTYPES, KERNELS, assert_same_bits, full, keeps_subnormals, normal
+from tests.support import DTYPES, KERNELS, ON_GPU, assert_same_bits, full, keeps_subnormals, normal
 
 
 def check_both_passes(run, x, weight, dy, **options):
@@ -117,3 +117,17 @@ def test_leading_axes_change_no_bit(run, shape):
 def test_a_million_equal_values_in_each_column():
     y = jaxops.rms_norm(full((10**6, 8), 1.1), axis=0, eps=0)
     assert jnp.max(abs(y - 1)) <= 8 * 2.0**-24
+
+
+@pytest.mark.parametrize("implementation", ["ffi"] * (not ON_GPU))
+@pytest.mark.parametrize("shape", [(4133, 7), (1100, 32), (517, 5, 3), (70, 8, 32)], ids=str)
+def test_short_rows_that_each_take_a_lane(run, shape):
+    """Rows of every magnitude share a SIMD vector, and the last vector is not full."""
+    sizes = np.resize([1e-25, 1, 1e20], shape[0]).reshape(-1, *[1] * (len(shape) - 1))
+    x, dy, weight = normal(0, shape, scale=sizes), normal(1, shape), weight_for(shape, (1,))
+    check_both_passes(run, x, weight, dy, axis=(1,), eps=0)
+    x = x.copy()
+    x[1, 0], x[2, 1] = np.nan, np.inf
+    y = run(jaxops.rms_norm, x, axis=1)
+    oracle.check_rms_norm(y, x, axis=1)
+    assert_same_bits(y[-1], run(jaxops.rms_norm, x[-1], axis=0))

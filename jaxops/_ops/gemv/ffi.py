@@ -1,5 +1,6 @@
 """gemv through its handlers: any kernel dtype or format on the CPU, and fp8 matrices on CUDA."""
 
+import dataclasses
 import functools
 from math import prod
 
@@ -9,14 +10,17 @@ import numpy as np
 
 from jaxops._core.blocks import block_sizes
 from jaxops._core.chip import target_chip
+from jaxops._core.choice import dtype_refusal
 from jaxops._core.dtypes import KERNEL_FLOATS
 from jaxops._core.ffi_kernel import ffi_kernel, handler_scale
 from jaxops._core.ffi_library import call_handler, constant
 from jaxops._core.formats import FORMATS
-from jaxops._core.shapes import ceil_div, is_static
-from jaxops._ops.gemv import batches
+from jaxops._core.shapes import Shape, ceil_div, is_static
+from jaxops._ops.gemv import batches, ffi_complex
 from jaxops._ops.gemv.ffi_drawbacks import drawback, is_fp8
 from jaxops._ops.gemv.signature import MOST_VECTORS, Operands, Options
+
+_REAL_DTYPES = (*KERNEL_FLOATS, *FORMATS)
 
 
 def _cuda_splits(terms: int, result_shape: tuple[int, ...], transpose: bool) -> int:
@@ -35,7 +39,13 @@ def _cuda_splits(terms: int, result_shape: tuple[int, ...], transpose: bool) -> 
 
 
 def _call(platform: str, flat: Operands, options: Options) -> jax.Array:
-    shape = batches.flat_result_shape(flat, options)
+    if not ffi_complex.serves(flat, options):
+        return _call_handler(platform, options, flat, batches.flat_result_shape(flat, options))
+    real = dataclasses.replace(options, out_dtype=jnp.dtype(jnp.float32))
+    return ffi_complex.multiply(functools.partial(_call_handler, platform, real), flat, options)
+
+
+def _call_handler(platform: str, options: Options, flat: Operands, shape: Shape) -> jax.Array:
     splits = _cuda_splits(flat.x.shape[-1], shape, options.transpose) if platform == "cuda" else 1
     block_rows, block_columns = block_sizes(options.block, options.matrix_shape(flat.a))
     return call_handler(
@@ -60,12 +70,17 @@ def _most_vectors(operands: Operands, platform: str) -> int:
 
 def _run(operands: Operands, options: Options, platform: str) -> list[jax.Array]:
     # The CPU's matrix product fills its lanes with outputs, and its dot products with terms.
-    has_few_outputs = not options.transpose and operands.a.shape[-2] <= 32 < operands.x.shape[-1]
+    rows, terms = operands.a.shape[-2], operands.x.shape[-1]
+    has_few_outputs = not options.transpose and rows <= 8 and terms > 32
     most_vectors = MOST_VECTORS if has_few_outputs else _most_vectors(operands, platform)
     return batches.run_flat(functools.partial(_call, platform), operands, options, most_vectors)
 
 
 def _refusal(operands: Operands, options: Options, platform: str) -> str | None:
+    if not ffi_complex.serves(operands, options) and (
+        reason := dtype_refusal(operands, options, _REAL_DTYPES)
+    ):
+        return reason
     return batches.refusal(operands, options, _most_vectors(operands, platform))
 
 
@@ -74,5 +89,5 @@ kernel = ffi_kernel(
     _refusal,
     drawback,
     on_cuda=is_fp8,
-    dtypes=(*KERNEL_FLOATS, *FORMATS),
+    dtypes=(*_REAL_DTYPES, jnp.dtype(jnp.complex64)),
 )

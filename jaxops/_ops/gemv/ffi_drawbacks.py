@@ -2,10 +2,12 @@
 
 from math import prod
 
+import jax
 import jax.numpy as jnp
 
 from jaxops._core.blocks import block_sizes
 from jaxops._core.dtypes import FP8S
+from jaxops._core.ffi_library import instruction_set
 from jaxops._core.shapes import is_at_most, is_static
 from jaxops._ops.gemv import batches
 from jaxops._ops.gemv.prefill import PREFILL_VECTORS, gpu_drawback, rounds_weights
@@ -39,21 +41,39 @@ def is_fp8(operands: Operands, options: Options) -> bool:
     return (options.code_type or operands.a.dtype) in FP8S
 
 
+def _beats_xlas_dot(x: jax.Array) -> bool:
+    """AVX2 has no bfloat16 products, and XLA's stand-in took 1.3 times our time on Zen 3."""
+    return x.dtype == jnp.bfloat16 and instruction_set() == "avx2"
+
+
 def _plain_drawback(operands: Operands, options: Options) -> str | None:
     a, x, vectors = operands.a, operands.x, batches.vector_count(operands)
     # XLA widens any other matrix in memory, which only very many vectors make up for.
     has_dot = a.dtype == x.dtype != jnp.float16
     is_many = not is_at_most(vectors, MOST_VECTORS if has_dot else PREFILL_VECTORS)
-    if is_many and not needs_chunks(operands, options, jnp.dtype(jnp.float32)):
+    is_one_dot = not needs_chunks(operands, options, jnp.dtype(jnp.float32))
+    if is_many and is_one_dot and not _beats_xlas_dot(x):
         return f"XLA is faster for {vectors} vectors, where it may pick the order of its sums"
     if _has_short_sums(operands, options, 15):
         return "XLA is faster for rows too short to fill a vector"
+    if _has_small_transposes(operands, options):
+        return "XLA is faster for the transposes of small matrices"
     return None
+
+
+def _has_small_transposes(operands: Operands, options: Options) -> bool:
+    """The kernel's setup takes 0.2 us for each matrix, and complex numbers need steps around it."""
+    a = operands.a
+    if not is_static(a.shape[-2:]) or options.indexed or not options.transpose:
+        return False
+    if jnp.iscomplexobj(a):
+        return prod(a.shape[-2:]) <= 2**12
+    return prod(a.shape[-2:]) <= 2**7 and not is_at_most(a.size, 2**12)
 
 
 def _narrow_drawback(operands: Operands, options: Options) -> str | None:
     if operands.x.dtype == jnp.bfloat16:
-        is_rounded = rounds_weights(operands, options)
+        is_rounded = rounds_weights(operands, options) and not _beats_xlas_dot(operands.x)
         return "XLA is faster where it may round the weights" if is_rounded else None
     # XLA stores its results faster, but decodes more slowly, and fp8 most of all.
     enough = operands.x.shape[-1] * (8 if is_fp8(operands, options) else 2)

@@ -70,14 +70,9 @@ def _run_backward(
 
 def _drawback(operands: Any, options: Options, platform: str) -> str | None:
     length, stride = rows.row_length(operands, options), rows.row_stride(operands, options)
-    is_short = length < 16 if stride == 1 else stride < 8 or length * stride < 256
-    if (
-        platform == "cpu"
-        and is_short
-        and not is_at_most(operands.x.size, 2**12)
-        and not options.recipe
-    ):
-        return "XLA is faster for rows too short to fill a vector"
+    # As in ffi/cpu/norm_short.h, shorter rows are transposed to fill the SIMD lanes.
+    if platform == "cpu" and 1 < stride < 8 and not is_at_most(length * stride, 1024):
+        return "XLA is faster for long rows, too few of which lie side by side to fill a vector"
     return None
 
 
