@@ -40,6 +40,7 @@ def test_an_fp8_tensor_survives_a_checkpoint():
     assert "float8_e4m3fn (200, 256), with (2, 2) scales" in printed
 
 
+@pytest.mark.slow
 def test_training_learns_as_with_flaxs_norm():
     pytest.importorskip("flax")
     from examples import train

@@ -31,6 +31,13 @@ def _flax_keeps_float32():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _quick_initializers():
+    """The default generator compiles for up to seconds for each shape of weight."""
+    with jax.default_prng_impl("rbg"):
+        yield
+
+
 def ops(model, *arguments):
     return [call.op for call in jaxops.explain(lambda *each: model(*each), *arguments)]
 
@@ -154,9 +161,9 @@ def test_a_checkpoints_weights_are_not_quantised_again(tmp_path):
 
 
 def test_stacked_layers_scan():
-    layers = nnx.vmap(lambda key: nnx.Linear(16, 16, rngs=nnx.Rngs(key)))(
-        jax.random.split(jax.random.key(0), 3)
-    )
+    rngs = nnx.Rngs(0)
+    each = [nnx.Linear(16, 16, rngs=rngs) for _ in range(3)]
+    layers = jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
     run = nnx.scan(lambda layer, x: layer(x), in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
     assert_close(run(convert(layers, jaxops.Int8()), jnp.ones(16)), run(layers, jnp.ones(16)), 0.05)
 

@@ -55,6 +55,7 @@ def test_the_converted_model_matches_float64_under_scan(tmp_path):
     check(jaxops.nnx.convert(model, recipe), quantized(tensors, recipe))
 
 
+@pytest.mark.slow
 def test_plain_jaxs_model_matches_float64(tmp_path):
     config, tensors = read(tmp_path)
     tensors = jax.tree.map(jnp.float32, tensors)
