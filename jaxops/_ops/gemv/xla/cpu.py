@@ -14,6 +14,8 @@ from jaxops._ops.gemv.xla import dots, sums
 
 # For up to this many float32 vectors, a multiply and a sum beat a loop of dots.
 _FEW_VECTORS = 16
+# So they do for one vector and complex matrices of up to this many elements, two- or threefold.
+_SMALL_COMPLEX_MATRIX = 256
 
 
 def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
@@ -26,6 +28,10 @@ def product(operands: Operands, options: Options, dtype: DType) -> jax.Array:
     if a.dtype == dtype == jnp.float32 and is_at_most(vectors, _FEW_VECTORS):
         multiply = sums.multiply_and_sum_in_chunks if needs_chunks else dots.multiply_and_sum
         return multiply(a, x, options, dtype)
+
+    is_small = is_at_most(a.shape[-2] * a.shape[-1], _SMALL_COMPLEX_MATRIX)
+    if jnp.iscomplexobj(a) and vectors == 1 and is_small:
+        return dots.multiply_and_sum(a, x, options, dtype)
 
     dot = _two_row_dot if vectors == 1 and dtype == jnp.float32 else _dot
     if needs_chunks:
