@@ -98,7 +98,8 @@ def _case(name: str, dtype: str, weights: str, text: str) -> Case:
     draw = random_arrays(dtype, shape, shape[-1:], *expression.others(shape))
 
     def make_arguments(key: jax.Array) -> list[Any]:
-        x, w, *others = draw(key)
+        arrays: list[Any] = draw(key)
+        x, w, *others = arrays
         if weights != "plain":
             others = [jaxops.quantize(each, parse_recipe(weights)) for each in others]
         return [x, w, *others]
